@@ -1,0 +1,5 @@
+class Codecs:
+    pass
+
+
+__all__ = ["Codecs"]

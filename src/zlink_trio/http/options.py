@@ -1,0 +1,5 @@
+from zlink_trio.hosting.options import HostOptions
+
+
+class HttpOptions(HostOptions):
+    pass

@@ -1,0 +1,5 @@
+from zlink_trio.locations.options import LocationOptions
+
+
+class MeshOptions(LocationOptions):
+    pass

@@ -1,0 +1,5 @@
+from zlink_trio.mesh.options import MeshOptions
+
+
+class ObjectOptions(MeshOptions):
+    pass
