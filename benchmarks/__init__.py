@@ -1,0 +1,1 @@
+"""Benchmarks against peers. Run ``nox -s bench``, or ``python -m benchmarks --help``."""
