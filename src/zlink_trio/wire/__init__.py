@@ -1,1 +1,61 @@
-__all__: list[str] = []
+"""ZLink's STREAM protocol without I/O, shared by stream nodes and the connector."""
+
+from zlink_trio.wire.control import (
+    CLOSING_NAME,
+    PING,
+    PING_NAME,
+    PONG,
+    PONG_NAME,
+    REPLACED,
+    CloseReason,
+    decode_closing,
+    decode_error,
+    encode_closing,
+    encode_error,
+)
+from zlink_trio.wire.decoder import FrameDecoder
+from zlink_trio.wire.frames import (
+    CONTENT_TYPES,
+    CONTROL,
+    ERROR,
+    JSON,
+    MAX_PAYLOAD_BYTES,
+    MSGPACK,
+    PROTOBUF,
+    RAW,
+    REQUEST,
+    RESPONSE,
+    SEND,
+    Frame,
+    codec_of,
+    encode_frame,
+)
+
+__all__ = [
+    "CLOSING_NAME",
+    "CONTENT_TYPES",
+    "CONTROL",
+    "ERROR",
+    "JSON",
+    "MAX_PAYLOAD_BYTES",
+    "MSGPACK",
+    "PING",
+    "PING_NAME",
+    "PONG",
+    "PONG_NAME",
+    "PROTOBUF",
+    "RAW",
+    "REPLACED",
+    "REQUEST",
+    "RESPONSE",
+    "SEND",
+    "CloseReason",
+    "Frame",
+    "FrameDecoder",
+    "codec_of",
+    "decode_closing",
+    "decode_error",
+    "encode_closing",
+    "encode_error",
+    "encode_frame",
+]
