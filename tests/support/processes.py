@@ -9,11 +9,11 @@ assert await node.stop() == 0
 import contextlib
 import os
 import re
-import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from signal import SIGKILL, SIGTERM
 
 import httpx
 import pytest
@@ -56,7 +56,7 @@ class Process:
     def returncode(self):
         return self._child.poll()
 
-    def signal(self, number=signal.SIGTERM):
+    def signal(self, number=SIGTERM):
         self._child.send_signal(number)
 
     async def wait(self, timeout=PATIENCE):
@@ -68,12 +68,12 @@ class Process:
         await self._until(ended, "its exit", timeout)
         return self.returncode
 
-    async def stop(self, number=signal.SIGTERM, timeout=PATIENCE):
+    async def stop(self, number=SIGTERM, timeout=PATIENCE):
         self.signal(number)
         return await self.wait(timeout)
 
     async def kill(self):
-        return await self.stop(signal.SIGKILL)
+        return await self.stop(SIGKILL)
 
     async def wait_for_output(self, pattern, timeout=PATIENCE):
         """Wait for a regular expression to match the output, and give the match."""
@@ -114,7 +114,7 @@ class Process:
 
     def reap(self):
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+            os.killpg(self.pid, SIGKILL)
         self._child.wait()
 
 
