@@ -1,1 +1,1 @@
-__all__: list[str] = []
+"""Listeners, TLS and buffered connections. Nothing here is public."""

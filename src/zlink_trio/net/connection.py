@@ -1,0 +1,312 @@
+"""The one buffered connection, plain or TLS.
+
+Writing never blocks and never raises: bytes go straight to the socket, and what it will not take
+waits here. The writer bounds that by watching ``unsent``. Every way of ending looks the same to the
+reader, an empty ``receive``; ``error`` says whether it was a fault.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+
+import trio
+
+from zlink_trio.net.endpoints import Endpoint
+from zlink_trio.net.network import Address, Socket
+from zlink_trio.net.pump import Pump
+from zlink_trio.net.tls import TlsLayer, client_context
+
+READ_SIZE = 64 * 1024
+LINGER_SECONDS = 2.0
+
+
+class Connection:
+    """One task reads it and finally calls ``aclose``. Any task may write, ``close`` or ``abort``."""
+
+    __slots__ = (
+        "_backlog",
+        "_caught_up",
+        "_early",
+        "_ended",
+        "_pump",
+        "_queue",
+        "_socket",
+        "_tls",
+        "closing",
+        "error",
+        "linger",
+        "on_drained",
+        "peer",
+        "stall_timeout",
+        "unsent",
+    )
+
+    def __init__(self, pump: Pump, sock: Socket, peer: Address) -> None:
+        self._pump = pump
+        self._socket = sock
+        self._tls: TlsLayer | None = None
+        self._queue: list[bytes] = []  # Written, but neither encrypted nor offered to the socket.
+        self._backlog: memoryview | None = None  # What the socket would not take.
+        self._caught_up: trio.Event | None = None
+        self._early = b""
+        self._ended = False  # Nothing more will arrive.
+        self.peer = peer
+        self.unsent = 0
+        self.closing = False  # Writes are dropped and ``receive`` gives nothing.
+        self.error: OSError | None = None
+        self.linger = True
+        self.stall_timeout = 30.0  # A peer that takes nothing for this long is cut off.
+        self.on_drained: Callable[[], None] | None = None  # Called when ``stalled`` ends.
+
+    @property
+    def secure(self) -> bool:
+        return self._tls is not None
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the peer is behind: the socket has refused bytes and not yet taken them."""
+        return self._backlog is not None
+
+    async def start_tls(self, context: ssl.SSLContext, server_hostname: str | None = None) -> None:
+        """Shake hands, as the client if a host name is given. Failure is an ``OSError``."""
+        tls = TlsLayer(context, server_hostname)
+        records = b""
+        while True:
+            try:
+                done = tls.shake(records)
+            finally:  # A failure leaves an alert that tells the peer why.
+                self._transmit(tls.outgoing.read())
+            if done:
+                break
+            if not (records := await self.receive()):
+                raise self.error or ConnectionResetError("the peer left during the TLS handshake")
+        self._tls = tls
+        self._early = self._decrypt(tls, b"")
+
+    async def receive(self, size: int = READ_SIZE) -> bytes:
+        """Wait for bytes; none means the end. Always a checkpoint; cancelling loses nothing.
+
+        TLS and ``unread`` can give more than ``size``.
+        """
+        if self._early or self._ended or self.closing:
+            await trio.lowlevel.checkpoint()
+            data, self._early = self._early, b""
+            return b"" if self.closing else data
+        while not (self.closing or self._ended):
+            try:
+                await self._pump.network.wait_readable(self._socket)
+                if self.closing:
+                    break
+                data = self._socket.recv(size)
+            except (BlockingIOError, trio.ClosedResourceError):
+                continue
+            except OSError as error:
+                self.abort(error)
+                break
+            if not data:
+                self._ended = True
+            elif self._tls is None or (data := self._decrypt(self._tls, data)):
+                return data
+        return b""
+
+    def unread(self, data: bytes) -> None:
+        """Make ``data`` what the next ``receive`` starts with."""
+        self._early = data + self._early
+
+    def write(self, data: bytes) -> None:
+        """Queue ``data``. All that is written in one loop pass leaves in one system call."""
+        if self.closing:
+            return
+        queue = self._queue
+        if not queue:
+            written = self._pump.written
+            if not written:
+                self._pump.wake()
+            written.append(self)
+        queue.append(data)
+        self.unsent += len(data)
+
+    def send(self, data: bytes) -> None:
+        """Like ``write``, but offered to the socket now."""
+        if self.closing:
+            return
+        if self.unsent:
+            self._queue.append(data)
+            self.unsent += len(data)
+            self.flush()
+        else:
+            self._transmit(data if self._tls is None else self._encrypt(self._tls, data))
+
+    def flush(self) -> None:
+        """Offer the socket what has been written."""
+        queue = self._queue
+        if queue and self._backlog is None:
+            data = b"".join(queue)
+            queue.clear()
+            self.unsent = 0
+            self._transmit(data if self._tls is None else self._encrypt(self._tls, data))
+
+    async def drained(self) -> None:
+        """Wait until the socket has taken everything, or the connection has broken."""
+        self.flush()
+        if self._caught_up is None:
+            await trio.lowlevel.checkpoint()
+        else:
+            await self._caught_up.wait()
+
+    def close(self) -> None:
+        """Take no more writes and end the reader's wait. What was written is still sent."""
+        if not self.closing:
+            self.flush()
+        if not self.closing:
+            self.closing = True
+            self._pump.network.interrupt(self._socket)
+
+    def abort(self, error: OSError | None = None) -> None:
+        """Close the socket now and drop what is unsent."""
+        if self._socket is _CLOSED:
+            return
+        self.error = error
+        self.closing = self._ended = True
+        self._queue.clear()
+        self._backlog = self.on_drained = None
+        self.unsent = 0
+        sock, self._socket = self._socket, _CLOSED
+        self._pump.network.interrupt(sock)
+        sock.close()
+
+    async def aclose(self) -> None:
+        """Send what is left, then close. Cancelled, it closes at once.
+
+        Closing a socket with unread input resets it, and a reset can destroy our last words before
+        the peer reads them. So, unless ``linger`` is off, input is discarded until the peer closes.
+        """
+        try:
+            self.close()
+            if self._caught_up is not None:
+                await self._caught_up.wait()
+            if self._tls is not None:
+                self._transmit(self._tls.goodbye())
+            if self.linger and not self._ended:
+                with trio.move_on_after(LINGER_SECONDS), contextlib.suppress(OSError):
+                    await self._discard_input()
+        finally:
+            self.abort()
+
+    async def _discard_input(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+        while not self._ended:
+            with contextlib.suppress(BlockingIOError, trio.ClosedResourceError):
+                await self._pump.network.wait_readable(self._socket)
+                self._ended = not self._socket.recv(4 * READ_SIZE)
+
+    def _transmit(self, data: bytes) -> None:
+        if not data:
+            return
+        if self._backlog is not None:  # Only TLS's own records come this way.
+            self._backlog = memoryview(b"".join((self._backlog, data)))
+            self.unsent += len(data)
+            return
+        try:
+            sent = self._socket.send(data)
+        except BlockingIOError:
+            sent = 0
+        except OSError as error:
+            self.abort(error)
+            return
+        if sent < len(data):
+            self._backlog = memoryview(data)[sent:]
+            self.unsent += len(data) - sent
+            if self._caught_up is None:
+                self._caught_up = trio.Event()
+                self._pump.nursery.start_soon(self._catch_up, self._caught_up)
+
+    async def _catch_up(self, done: trio.Event) -> None:
+        try:
+            while self._backlog is not None:
+                with (
+                    trio.move_on_after(self.stall_timeout) as patience,
+                    contextlib.suppress(trio.ClosedResourceError),
+                ):
+                    await self._pump.network.wait_writable(self._socket)
+                self._send_backlog(last_try=patience.cancelled_caught)
+        except BaseException:
+            self.abort()
+            raise
+        finally:
+            self._caught_up = None
+            done.set()
+
+    def _send_backlog(self, *, last_try: bool) -> None:
+        if self._backlog is None:
+            return
+        try:
+            sent = self._socket.send(self._backlog)
+        except BlockingIOError:
+            if last_try:
+                self.abort(TimeoutError(f"the peer took nothing for {self.stall_timeout:g} s"))
+            return
+        except OSError as error:
+            self.abort(error)
+            return
+        self.unsent -= sent
+        self._backlog = self._backlog[sent:] or None
+        self.flush()
+        if self._backlog is None and self.on_drained is not None:
+            self.on_drained()
+
+    def _encrypt(self, tls: TlsLayer, data: bytes) -> bytes:
+        try:
+            return tls.encrypt(data)
+        except ssl.SSLError as error:
+            self.abort(error)
+            return b""
+
+    def _decrypt(self, tls: TlsLayer, records: bytes) -> bytes:
+        try:
+            data = tls.decrypt(records)
+        except ssl.SSLError as error:
+            self.abort(error)
+            return b""
+        if tls.ended:
+            self._ended = True
+        if tls.outgoing.pending:
+            self._transmit(tls.outgoing.read())
+        return data
+
+
+class _ClosedSocket:
+    """Stands in after ``abort``, so that nothing can touch a descriptor that was reused."""
+
+    def recv(self, size: int) -> bytes:
+        return b""
+
+    def send(self, data: bytes | memoryview) -> int:
+        return len(data)
+
+    def shutdown(self, how: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+_CLOSED = _ClosedSocket()
+
+
+async def dial(pump: Pump, endpoint: Endpoint, tls: ssl.SSLContext | None = None) -> Connection:
+    """Connect, with verified TLS if the scheme says so. Failure is an ``OSError``.
+
+    The caller sets the time limit, with a cancel scope.
+    """
+    connection = Connection(pump, *await pump.network.connect(endpoint.host, endpoint.port))
+    if endpoint.secure:
+        try:
+            await connection.start_tls(tls or client_context(), endpoint.host)
+        except BaseException:
+            connection.abort()
+            raise
+    return connection

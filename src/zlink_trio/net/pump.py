@@ -1,0 +1,46 @@
+"""The one task that writes for many connections."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import trio
+
+from zlink_trio.net.network import Network
+
+if TYPE_CHECKING:
+    from zlink_trio.net.connection import Connection
+
+_FLUSHES_PER_PASS = 512
+
+
+class Pump:
+    """Flushes each connection that was written to, once per loop pass.
+
+    It must be running for as long as its connections are open. A connection gets a task of its
+    own here only while its peer is behind.
+    """
+
+    nursery: trio.Nursery
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.written: list[Connection] = []
+        self._sleeper = trio.lowlevel.ParkingLot()
+
+    def wake(self) -> None:
+        """Call this when ``written`` stops being empty."""
+        self._sleeper.unpark_all()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as self.nursery:
+            task_status.started()
+            while True:
+                if self.written:
+                    await trio.lowlevel.checkpoint()
+                else:
+                    await self._sleeper.park()
+                batch = self.written[:_FLUSHES_PER_PASS]
+                del self.written[:_FLUSHES_PER_PASS]
+                for connection in batch:
+                    connection.flush()
