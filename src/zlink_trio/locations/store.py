@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from typing import Final, Protocol
 
 import attrs
 
 ABSENT: Final = 0
 """The version of a key that holds nothing."""
+
+MAX_TTL: Final = 100 * 365 * 86400
+
+URGENT: Final = ContextVar("zlink_store_urgent", default=False)
+"""Set by a task whose few, small calls must not wait behind the others: the lease's."""
 
 
 @attrs.frozen
@@ -27,12 +33,18 @@ class Put:
     value: bytes
     ttl: float | None = None
 
+    def __attrs_post_init__(self) -> None:
+        if self.ttl is not None and not 0 < self.ttl <= MAX_TTL:
+            raise ValueError(f"ttl must be above 0 and at most 100 years, not {self.ttl!r}")
+
 
 class LocationStore(Protocol):
     """Versioned records under text keys.
 
     Any call may raise ``Unavailable``, within a bounded time. From ``commit``, that error has
-    ``may_have_run`` unless the batch surely was not applied. Hosts may share one store object.
+    ``may_have_run`` unless the batch surely was not applied; such a batch may even land later, if
+    what it expects still holds. So may one whose caller was cancelled. Hosts may share one store
+    object.
     """
 
     def open(self) -> AbstractAsyncContextManager[object]:
@@ -47,7 +59,7 @@ class LocationStore(Protocol):
         """Apply all writes at once if each key in ``expect`` has that version, else give ``None``.
 
         Returns the version that every put now has. A key never has one version twice, even after
-        it was deleted or the store was wiped.
+        it was deleted or the store was wiped. Deletes apply after puts.
         """
 
     async def scan(self, prefix: str, *, after: str = "", limit: int = 1000) -> list[Record]:
@@ -58,3 +70,13 @@ class LocationStore(Protocol):
 
     async def durability_problem(self) -> str | None:
         """If a commit might not survive a restart of the store: why, and the remedy."""
+
+
+async def pages(store: LocationStore, prefix: str, size: int = 1000) -> AsyncIterator[list[Record]]:
+    """Everything under ``prefix``, a page at a time. Iterate to the end, or use ``aclosing``."""
+    after = ""
+    while page := await store.scan(prefix, after=after, limit=size):
+        yield page
+        if len(page) < size:
+            return
+        after = page[-1].key

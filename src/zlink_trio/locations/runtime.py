@@ -1,0 +1,175 @@
+"""The hosted service that keeps the store open, the lease alive and the listings fresh."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import trio
+
+from zlink_trio.contracts import CapacityExceeded, ConfigurationError, FrameworkError
+from zlink_trio.hosting.health import HealthStatus
+from zlink_trio.hosting.host import Host
+from zlink_trio.hosting.tree import Stage
+from zlink_trio.locations import layout
+from zlink_trio.locations.discovery import Discovery, Watcher
+from zlink_trio.locations.layout import Descriptor
+from zlink_trio.locations.lease import Lease
+from zlink_trio.locations.store import URGENT, LocationStore
+
+log = logging.getLogger("zlink.runtime.location")
+
+_RELEASE_TIMEOUT = 2.0
+
+
+class Locations:
+    """A host's use of its location store. ``shared`` says that the application added the store."""
+
+    def __init__(
+        self, host: Host, store: LocationStore, *, shared: bool, lease: float, poll_interval: float
+    ) -> None:
+        self.store = store
+        self.shared = shared
+        self.lease = Lease(store, host.id, lease)
+        self._host = host
+        self._discovery = Discovery(store, self.lease, host.id)
+        self._poll_interval = poll_interval
+        self._retry_interval = min(0.25, lease / 10)
+        self._renew_now = trio.Event()
+        self._poll_now = trio.Event()
+        self._required = False
+        self._failing: set[str] = set()
+
+    @property
+    def store_id(self) -> str:
+        """The store's identity: empty before the start, and it may change after a wipe."""
+        return self.lease.store_id
+
+    @property
+    def available(self) -> bool:
+        """Whether the store answered when last asked, and the lease is held."""
+        return not self._failing and trio.current_time() < self.lease.held_until
+
+    def require(self) -> None:
+        """Have the store opened and the lease kept. Called while features are installed."""
+        if not self._required:
+            self._required = True
+            self._host.tree.add(Stage.LOCATIONS, "location store", self)
+            self._host.health.add_check("location_store", self._health, liveness=False)
+
+    def publish(self, kind: str, name: str, member: str, data: dict[str, Any]) -> None:
+        """List ``member`` for as long as this host lives, in place of what it said before."""
+        descriptor = Descriptor(kind, name, member, self._host.id, data)
+        value = descriptor.encode()
+        if len(value) > layout.MAX_DESCRIPTOR_BYTES:
+            raise CapacityExceeded(f"the descriptor of {kind} {name!r} is over 1 MiB")
+        self.lease.attach(descriptor.key, value)
+        self._renew_now.set()
+
+    def withdraw(self, kind: str, name: str, member: str) -> None:
+        self.lease.attach(Descriptor(kind, name, member, self._host.id, {}).key, None)
+        self._renew_now.set()
+
+    def watch(self, kind: str, name: str, callback: Watcher) -> None:
+        """Call ``callback`` with the live descriptors, ours too: once, then at each change."""
+        self._discovery.watch(kind, name, callback)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Poll now."""
+        self._poll_now.set()
+
+    async def live(self, kind: str, name: str) -> list[Descriptor]:
+        """Read the live descriptors now."""
+        return await layout.read_descriptors(self.store, layout.descriptor_prefix(kind, name))
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        async with trio.open_nursery() as nursery:
+            connection = await nursery.start(self._hold_open)
+            URGENT.set(True)
+            try:
+                self._renew_now, self._poll_now = trio.Event(), trio.Event()
+                await self.lease.renew()
+                await self._discovery.poll()
+                async with trio.open_nursery() as loops:
+                    loops.start_soon(self._keep_lease)
+                    loops.start_soon(self._keep_polling)
+                    task_status.started()
+            finally:
+                await self._release()
+                connection.cancel()
+
+    async def _hold_open(self, task_status: trio.TaskStatus[trio.CancelScope]) -> None:
+        """Keep the store open past our own cancellation, so that the lease can be released."""
+        with trio.CancelScope() as scope:
+            async with self.store.open():
+                scope.shield = True
+                task_status.started(scope)
+                await trio.sleep_forever()
+
+    async def _keep_lease(self) -> None:
+        lease = self.lease
+        while True:
+            with trio.move_on_at(lease.held_until - lease.seconds / 3):
+                await self._renew_now.wait()
+            asked, term = self._renew_now.is_set(), lease.term
+            while not await self._renew():
+                await trio.sleep(self._retry_interval)
+            if lease.term != term:
+                log.warning("the lease was gone from %r, and has been taken anew", self.store)
+            if asked or lease.term != term:
+                self.refresh()
+
+    async def _renew(self) -> bool:
+        self._renew_now = trio.Event()
+        try:
+            await self.lease.renew()
+        except Exception as error:
+            self._failed("lease_renew", error)
+            return False
+        self._succeeded("lease_renew")
+        return True
+
+    async def _keep_polling(self) -> None:
+        while True:
+            with trio.move_on_after(self._poll_interval):
+                await self._poll_now.wait()
+            self._poll_now = trio.Event()
+            try:
+                leased = await self._discovery.poll()
+            except Exception as error:
+                self._failed("read", error)
+                await trio.sleep(self._retry_interval)
+                self.refresh()
+                continue
+            if not leased:
+                self._renew_now.set()
+            self._succeeded("read")
+
+    async def _release(self) -> None:
+        with trio.move_on_after(_RELEASE_TIMEOUT, shield=True):
+            try:
+                await self.lease.release()
+                return
+            except FrameworkError as error:
+                log.debug("releasing the lease failed: %s", error)
+        if self.lease.term:
+            log.warning("could not release the lease; it ends within %g s", self.lease.seconds)
+
+    def _failed(self, operation: str, error: Exception) -> None:
+        if not self._failing:
+            expected = isinstance(error, FrameworkError | ConfigurationError)
+            log.warning("%s", error, exc_info=None if expected else error)
+        self._failing.add(operation)
+
+    def _succeeded(self, operation: str) -> None:
+        if self._failing == {operation}:
+            log.info("the location store %r is back", self.store)
+        self._failing.discard(operation)
+
+    def _health(self) -> tuple[HealthStatus, str]:
+        if self._failing:
+            return HealthStatus.DEGRADED, "the location store is unavailable"
+        if not self.available:
+            return HealthStatus.DEGRADED, "the lease is not held"
+        return HealthStatus.HEALTHY, ""
