@@ -1,0 +1,133 @@
+"""The fields of attrs classes, dataclasses and TypedDicts, in one form."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, NotRequired, Required, TypeVar
+
+import attrs
+
+from zlink_trio.contracts.errors import ConfigurationError
+from zlink_trio.contracts.messages import wire_name
+
+
+@attrs.frozen
+class Field:
+    name: str
+    wire_name: str
+    type: Any
+    required: bool
+    parameter: inspect.Parameter | None = None
+    """The constructor's parameter; ``None`` in a TypedDict and for ``init=False``."""
+    attribute: attrs.Attribute[Any] | None = None
+
+
+def has_fields(tp: Any) -> bool:
+    """Whether ``fields_of`` takes ``tp``."""
+    cls = typing.get_origin(tp) or tp
+    return isinstance(cls, type) and (
+        attrs.has(cls) or dataclasses.is_dataclass(cls) or is_typed_dict(cls)
+    )
+
+
+def is_typed_dict(cls: type) -> bool:
+    return issubclass(cls, dict) and hasattr(cls, "__required_keys__")
+
+
+def fields_of(tp: Any) -> tuple[Field, ...]:
+    """The fields of a class, or of a generic one with its arguments, such as ``Page[Room]``."""
+    cls = typing.get_origin(tp) or tp
+    if not has_fields(cls):
+        raise ConfigurationError(f"{type_name(tp)} is neither an attrs class nor a dataclass")
+    hints = hints_of(tp)
+    fields = tuple(_keys(cls, hints) if is_typed_dict(cls) else _attributes(cls, hints))
+    spelled: dict[str, Field] = {}
+    for field in fields:
+        if (first := spelled.setdefault(field.wire_name, field)) is not field:
+            raise ConfigurationError(
+                f"{cls.__name__}.{first.name} and {cls.__name__}.{field.name} are both spelled "
+                f"{field.wire_name!r} on the wire: rename one"
+            )
+    return fields
+
+
+def type_name(tp: Any) -> str:
+    return tp.__name__ if isinstance(tp, type) else repr(tp).replace("typing.", "")
+
+
+def hints_of(tp: Any) -> dict[str, Any]:
+    """A class's annotations, with quoted names and type variables resolved."""
+    hints: dict[str, Any] = {}
+    cls = typing.get_origin(tp) or tp
+    arguments = dict(_type_arguments(tp))
+    for owner in reversed(cls.__mro__):
+        try:
+            if own := inspect.get_annotations(owner):
+                # One class at a time, so that a class defined in a function can name itself.
+                space = {"__annotations__": own, "__module__": owner.__module__}
+                names = {p.__name__: p for p in (owner, *getattr(owner, "__type_params__", ()))}
+                nested = {k: v for k, v in vars(owner).items() if isinstance(v, type)}
+                found = typing.get_type_hints(
+                    type("Holder", (), space), None, nested | names, include_extras=True
+                )
+                bound = arguments.get(owner, {})
+                hints |= {name: substituted(hint, bound) for name, hint in found.items()}
+        except (NameError, AttributeError, SyntaxError, TypeError) as error:
+            raise ConfigurationError(
+                f"{owner.__name__}: an annotation cannot be resolved ({error}): define or import "
+                "the type at the top level of the module"
+            ) from error
+    return hints
+
+
+def substituted(hint: Any, bound: Mapping[Any, Any]) -> Any:
+    """``hint`` with the type variables in ``bound`` filled in."""
+    if isinstance(hint, TypeVar):
+        return bound.get(hint, hint)
+    if typing.get_origin(hint) and (variables := getattr(hint, "__parameters__", ())):
+        return hint[tuple(bound.get(variable, variable) for variable in variables)]
+    return hint
+
+
+def _type_arguments(tp: Any) -> Iterator[tuple[type, dict[Any, Any]]]:
+    cls = typing.get_origin(tp) or tp
+    bound = dict(zip(getattr(cls, "__parameters__", ()), typing.get_args(tp), strict=False))
+    yield cls, bound
+    for base in vars(cls).get("__orig_bases__", getattr(cls, "__bases__", ())):
+        yield from _type_arguments(substituted(base, bound))
+
+
+def _keys(cls: Any, hints: dict[str, Any]) -> Iterator[Field]:
+    for name, hint in hints.items():
+        required = name in cls.__required_keys__
+        if (origin := typing.get_origin(hint)) in (Required, NotRequired):
+            required, hint = origin is Required, typing.get_args(hint)[0]
+        yield Field(name, wire_name(cls, name), hint, required)
+
+
+def _attributes(cls: Any, hints: dict[str, Any]) -> Iterator[Field]:
+    parameters = dict(list(inspect.signature(cls.__init__).parameters.items())[1:])
+    declared: list[tuple[str, str, Any]]
+    if attrs.has(cls):
+        declared = [(a.name, a.alias, a) for a in attrs.fields(cls)]
+    else:
+        declared = [(f.name, f.name, None) for f in dataclasses.fields(cls)]
+    for name, alias, attribute in declared:
+        hint = hints.get(name, attribute and attribute.type)
+        if hint is None:
+            raise ConfigurationError(f"{cls.__name__}.{name} has no type: annotate it")
+        parameter = parameters.pop(alias, None)
+        required = parameter is not None and parameter.default is parameter.empty
+        yield Field(name, wire_name(cls, alias), hint, required, parameter, attribute)
+    for other in parameters.values():
+        if other.default is other.empty and other.kind not in (
+            other.VAR_POSITIONAL,
+            other.VAR_KEYWORD,
+        ):
+            raise ConfigurationError(
+                f"{cls.__name__} cannot be built from its fields: make the constructor's "
+                f"parameter {other.name!r} a field, or give it a default"
+            )

@@ -1,0 +1,85 @@
+"""The strict JSON codec."""
+
+from __future__ import annotations
+
+import functools
+from codecs import BOM_UTF8
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from zlink_trio.codecs.base import JSON, Invalid, T, TypeCodec
+from zlink_trio.codecs.checks import TOO_DEEP, unwritable
+from zlink_trio.codecs.reading import Reader
+from zlink_trio.codecs.shapes import NoneType, Plain, Shape
+from zlink_trio.codecs.writing import Writer
+
+
+class JsonTypeCodec(TypeCodec[T]):
+    """One type as JSON, with the halfway point exposed: plain data of dicts, lists and scalars."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        read = Reader(exclusive=True).build(shape)
+        loads = orjson.loads
+        may_be_empty = isinstance(shape, Plain) and shape.cls is NoneType
+
+        def decode(payload: bytes) -> Any:
+            try:
+                data = loads(payload)
+            except orjson.JSONDecodeError:
+                data = None if may_be_empty and not payload else parse(payload)
+            try:
+                return read(data)
+            except RecursionError:
+                raise Invalid(TOO_DEEP) from None
+
+        super().__init__(JSON, encoder(shape, orjson.dumps), decode)
+
+    @functools.cached_property
+    def structure(self) -> Callable[[Any], T]:
+        """Plain data to a value that shares nothing with it."""
+        return depth_checked(Reader(exclusive=False).build(self.shape))
+
+    @functools.cached_property
+    def unstructure(self) -> Callable[[T], Any]:
+        """A value to plain data that shares nothing with it."""
+        return depth_checked(Writer(exclusive=False).build(self.shape))
+
+
+def parse(payload: bytes) -> Any:
+    """JSON text to plain data, or ``ProtocolError`` saying where it is malformed."""
+    try:
+        return orjson.loads(bytes(payload).removeprefix(BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise Invalid(
+            f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+        ) from None
+
+
+def encoder(shape: Shape, serialize: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
+    """The ``encode`` of a format that takes plain data."""
+    write = Writer(exclusive=True).build(shape)
+
+    def encode(value: Any) -> bytes:
+        try:
+            data = write(value)
+        except RecursionError:
+            raise Invalid(TOO_DEEP) from None
+        try:
+            return serialize(data)
+        except (TypeError, ValueError, OverflowError):
+            raise unwritable(data) from None
+
+    return encode
+
+
+def depth_checked(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def checked(value: Any) -> Any:
+        try:
+            return convert(value)
+        except RecursionError:
+            raise Invalid(TOO_DEEP) from None
+
+    return checked
