@@ -24,7 +24,7 @@ LINGER_SECONDS = 2.0
 
 
 class Connection:
-    """One task reads it and finally calls ``aclose``. Any task may write, ``close`` or ``abort``."""
+    """One task reads it and finally calls ``aclose``. Any task may write, close or abort."""
 
     __slots__ = (
         "_backlog",
