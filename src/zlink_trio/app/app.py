@@ -17,7 +17,9 @@ from zlink_trio.contracts.errors import sole_cause
 from zlink_trio.hosting.health import Health
 from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.lifecycle import HostState, Lifecycle, ShutdownResult
+from zlink_trio.hosting.metrics import Metrics
 from zlink_trio.hosting.signatures import name_of
+from zlink_trio.hosting.telemetry import Telemetry
 from zlink_trio.hosting.tree import HostedService, Stage
 
 T = TypeVar("T")
@@ -31,6 +33,7 @@ class App:
     def __init__(self) -> None:
         self._options = Options()
         self._health = Health()
+        self._telemetry = Telemetry()
         self._lifecycle = Lifecycle()
         self._configurers: list[Callable[[Options], object]] = []
         self._hosted: list[Any] = []
@@ -46,6 +49,9 @@ class App:
     def add_hosted_service(self, service: HostedService | type[HostedService]) -> None:
         """Run ``service`` with the host. A class is built with injected arguments."""
         self._hosted.append(service)
+
+    def metrics(self) -> Metrics:
+        return self._telemetry.metrics
 
     def health(self) -> Health:
         return self._health
@@ -116,7 +122,7 @@ class App:
         for configure in self._configurers:
             if inspect.isawaitable(pending := configure(options)):
                 await pending
-        host = Host(options, self._lifecycle, self._health)
+        host = Host(options, self._lifecycle, self._health, self._telemetry)
         options._install(host)
         for service in self._hosted:
             if isinstance(service, type):

@@ -11,6 +11,7 @@ from zlink_trio.hosting.handlers import Invoker
 from zlink_trio.hosting.health import Health, HealthStatus
 from zlink_trio.hosting.lifecycle import HostState, Lifecycle
 from zlink_trio.hosting.runtime import FrameworkRuntime
+from zlink_trio.hosting.telemetry import Telemetry
 from zlink_trio.hosting.tree import ServiceTree, Stage
 from zlink_trio.hosting.workers import Workers
 from zlink_trio.net.alarms import Alarms
@@ -28,9 +29,12 @@ class Host:
     handlers in a ``prepare`` step, which runs once every service is known and before any bind.
     """
 
-    def __init__(self, options: HostOptions, lifecycle: Lifecycle, health: Health) -> None:
+    def __init__(
+        self, options: HostOptions, lifecycle: Lifecycle, health: Health, telemetry: Telemetry
+    ) -> None:
         self.id = uuid.uuid4().hex
         self.lifecycle = lifecycle
+        self.telemetry = telemetry
         self.problems = options._problems
         self.codecs = options.codecs()
         self.alarms = Alarms()
