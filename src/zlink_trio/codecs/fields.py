@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NotRequired, Required, TypeVar
 
 import attrs
@@ -23,6 +23,7 @@ class Field:
     parameter: inspect.Parameter | None = None
     """The constructor's parameter; ``None`` in a TypedDict and for ``init=False``."""
     attribute: attrs.Attribute[Any] | None = None
+    factory: Callable[[], Any] | None = None
 
 
 def has_fields(tp: Any) -> bool:
@@ -108,20 +109,26 @@ def _keys(cls: Any, hints: dict[str, Any]) -> Iterator[Field]:
         yield Field(name, wire_name(cls, name), hint, required)
 
 
+def _factory(default: Any) -> Any:
+    is_factory = type(default) is attrs.Factory and not default.takes_self
+    return default.factory if is_factory else None
+
+
 def _attributes(cls: Any, hints: dict[str, Any]) -> Iterator[Field]:
     parameters = dict(list(inspect.signature(cls.__init__).parameters.items())[1:])
-    declared: list[tuple[str, str, Any]]
+    declared: list[tuple[str, str, Any, Any]]
     if attrs.has(cls):
-        declared = [(a.name, a.alias, a) for a in attrs.fields(cls)]
+        declared = [(a.name, a.alias, a, _factory(a.default)) for a in attrs.fields(cls)]
     else:
-        declared = [(f.name, f.name, None) for f in dataclasses.fields(cls)]
-    for name, alias, attribute in declared:
+        declared = [(f.name, f.name, None, f.default_factory) for f in dataclasses.fields(cls)]
+    for name, alias, attribute, factory in declared:
         hint = hints.get(name, attribute and attribute.type)
         if hint is None:
             raise ConfigurationError(f"{cls.__name__}.{name} has no type: annotate it")
         parameter = parameters.pop(alias, None)
         required = parameter is not None and parameter.default is parameter.empty
-        yield Field(name, wire_name(cls, alias), hint, required, parameter, attribute)
+        factory = factory if callable(factory) else None
+        yield Field(name, wire_name(cls, alias), hint, required, parameter, attribute, factory)
     for other in parameters.values():
         if other.default is other.empty and other.kind not in (
             other.VAR_POSITIONAL,

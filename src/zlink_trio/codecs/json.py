@@ -21,7 +21,7 @@ class JsonTypeCodec(TypeCodec[T]):
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        read = Reader(exclusive=True).build(shape)
+        read = self._read = Reader(exclusive=True).build(shape)
         loads = orjson.loads
         may_be_empty = isinstance(shape, Plain) and shape.cls is NoneType
 
@@ -36,6 +36,14 @@ class JsonTypeCodec(TypeCodec[T]):
                 raise Invalid(TOO_DEEP) from None
 
         super().__init__(JSON, encoder(shape, orjson.dumps), decode)
+
+    def adopt(self, data: Any) -> T:
+        """Like ``structure`` without the copying, for data from ``parse`` that nobody else keeps."""
+        try:
+            value: T = self._read(data)
+        except RecursionError:
+            raise Invalid(TOO_DEEP) from None
+        return value
 
     @functools.cached_property
     def structure(self) -> Callable[[Any], T]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+
 from zlink_trio.codecs import checks
+from zlink_trio.codecs.construction import assemble, can_assemble
 from zlink_trio.codecs.fields import is_typed_dict
 from zlink_trio.codecs.shapes import (
     Anything,
@@ -105,6 +108,7 @@ class Reader(Generator):
 
     def _instance(self, shape: Record, value: str, path: Path) -> str:
         arguments: dict[str, str] = {}
+        direct = can_assemble(shape)
         for field, inner in shape.fields:
             key, inside = field.wire_name, (*path, repr(field.wire_name))
             if field.required:
@@ -112,9 +116,17 @@ class Reader(Generator):
             elif field.parameter:
                 with self.block(f"if {key!r} in {value}"):
                     item = self.emit(inner, self.assign(f"{value}[{key!r}]"), inside)
-                # The signature's default, be it a value or the mark that calls a factory.
-                self.line(f"else: {item} = {self.constant(field.parameter.default)}")
+                if direct and field.factory:
+                    self.line(f"else: {item} = {self.constant(field.factory)}()")
+                else:
+                    # The signature's default, be it a value or the mark that calls a factory.
+                    self.line(f"else: {item} = {self.constant(field.parameter.default)}")
                 arguments[field.name] = item
+        if direct:
+            result = assemble(self, shape, arguments)
+            for field, _ in shape.fields:
+                self.validate(shape, field, result, arguments[field.name], path)
+            return result
         result = self._construct(shape, arguments, path)
         for field, inner in shape.fields:
             if not field.parameter:
@@ -127,7 +139,8 @@ class Reader(Generator):
 
     def _construct(self, shape: Record, arguments: dict[str, str], path: Path) -> str:
         by_parameter = {f.parameter.name: arguments[f.name] for f, _ in shape.fields if f.parameter}
-        code = shape.cls.__init__.__code__ if by_parameter else None  # type: ignore[misc]
+        # By position where the code itself allows it, since that is the faster call.
+        code = getattr(inspect.getattr_static(shape.cls, "__init__"), "__code__", None)
         passed = []
         for name in code.co_varnames[1 : code.co_argcount] if code else ():
             if name not in by_parameter:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import binascii
 import datetime as dt
 import decimal
+import math
 import pathlib
 import re
 import uuid
@@ -36,7 +37,9 @@ def parse_int(text: str) -> int:
 
 
 def parse_float(text: str) -> float:
-    return float(_matching(_NUMBER, text))
+    if not math.isfinite(number := float(_matching(_NUMBER, text))):
+        raise ValueError(text)
+    return number
 
 
 def _write_date(value: dt.date) -> str:

@@ -29,6 +29,11 @@ from zlink_trio.codecs.source import Generator, Path
 _SETS = (set, frozenset)
 
 
+@attrs.frozen
+class _Frozen:
+    """All frozen attrs classes share one ``__setattr__``."""
+
+
 class Writer(Generator):
     """``exclusive`` data goes straight to a serializer, so it may share lists with the value."""
 
@@ -115,7 +120,7 @@ class Writer(Generator):
 
     def _instance(self, shape: Record, value: str, path: Path) -> str:
         entries = []
-        frozen = attrs.has(shape.cls) and attrs.inspect(shape.cls).is_frozen
+        frozen = shape.cls.__setattr__ is _Frozen.__setattr__
         for field, inner in shape.fields:
             inside = (*path, repr(field.wire_name))
             item = self.attempt(f"{value}.{field.name}", "AttributeError", "is not set", inside)
