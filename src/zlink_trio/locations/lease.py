@@ -50,6 +50,10 @@ class Lease:
         self._sent = self._confirmed = 0
         self._broken = True
 
+    @property
+    def held(self) -> bool:
+        return self.held_until > -inf and trio.current_time() < self.held_until
+
     def watch(self, callback: Callable[[], None]) -> None:
         """Call ``callback`` after each good renewal."""
         self._watchers.append(callback)

@@ -23,6 +23,8 @@ class LocationOptions(HostOptions):
         super().__init__()
         self._store: LocationStore | None = None
         self._store_added = False
+        # The test kit's: used in place of whatever the application added.
+        self._store_override: LocationStore | None = None
         self._lease_seconds = 15.0
         self._poll_interval = 1.0
 
@@ -44,7 +46,8 @@ class LocationOptions(HostOptions):
             if self._store_added:
                 raise ConfigurationError("a host has one store: remove the second call")
             self._store_added = True
-            self._store = _as_store(url_or_store, trust_persistence)
+            if self._store_override is None:
+                self._store = _as_store(url_or_store, trust_persistence)
         with self._problems.collect("add_location_store"):
             self._lease_seconds = _seconds("lease", lease)
         with self._problems.collect("add_location_store"):
@@ -53,14 +56,15 @@ class LocationOptions(HostOptions):
 
     def _install(self, host: Host) -> None:
         super()._install(host)
+        store = self._store if self._store_override is None else self._store_override
         self._locations = Locations(
             host,
-            MemoryStore() if self._store is None else self._store,
-            shared=self._store_added,
+            MemoryStore() if store is None else store,
+            shared=store is not None,
             lease=self._lease_seconds,
             poll_interval=min(self._poll_interval, self._lease_seconds / 3),
         )
-        if self._store_added:
+        if store is not None:
             self._locations.require()
 
 

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import logging
+import contextlib
 from typing import Any
 
 import trio
 
-from zlink_trio.contracts import CapacityExceeded, ConfigurationError, FrameworkError
-from zlink_trio.hosting.health import HealthStatus
+from zlink_trio.contracts import CapacityExceeded, Unavailable
 from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.tree import Stage
 from zlink_trio.locations import layout
 from zlink_trio.locations.discovery import Discovery, Watcher
 from zlink_trio.locations.layout import Descriptor
 from zlink_trio.locations.lease import Lease
+from zlink_trio.locations.status import CountingStore, Reporter
 from zlink_trio.locations.store import URGENT, LocationStore
-
-log = logging.getLogger("zlink.runtime.location")
 
 _RELEASE_TIMEOUT = 2.0
 
@@ -28,17 +26,17 @@ class Locations:
     def __init__(
         self, host: Host, store: LocationStore, *, shared: bool, lease: float, poll_interval: float
     ) -> None:
-        self.store = store
+        self.store: LocationStore = CountingStore(store, host.telemetry)
         self.shared = shared
         self.lease = Lease(store, host.id, lease)
         self._host = host
-        self._discovery = Discovery(store, self.lease, host.id)
+        self._discovery = Discovery(self.store, self.lease, host.id)
         self._poll_interval = poll_interval
         self._retry_interval = min(0.25, lease / 10)
         self._renew_now = trio.Event()
         self._poll_now = trio.Event()
         self._required = False
-        self._failing: set[str] = set()
+        self._reporter = Reporter(host, store, self.lease)
 
     @property
     def store_id(self) -> str:
@@ -48,14 +46,14 @@ class Locations:
     @property
     def available(self) -> bool:
         """Whether the store answered when last asked, and the lease is held."""
-        return not self._failing and trio.current_time() < self.lease.held_until
+        return self._reporter.reachable and self.lease.held
 
     def require(self) -> None:
         """Have the store opened and the lease kept. Called while features are installed."""
         if not self._required:
             self._required = True
             self._host.tree.add(Stage.LOCATIONS, "location store", self)
-            self._host.health.add_check("location_store", self._health, liveness=False)
+            self._reporter.install()
 
     def publish(self, kind: str, name: str, member: str, data: dict[str, Any]) -> None:
         """List ``member`` for as long as this host lives, in place of what it said before."""
@@ -91,6 +89,7 @@ class Locations:
                 self._renew_now, self._poll_now = trio.Event(), trio.Event()
                 await self.lease.renew()
                 await self._discovery.poll()
+                self._reporter.succeeded("lease_renew")
                 async with trio.open_nursery() as loops:
                     loops.start_soon(self._keep_lease)
                     loops.start_soon(self._keep_polling)
@@ -110,13 +109,13 @@ class Locations:
     async def _keep_lease(self) -> None:
         lease = self.lease
         while True:
-            with trio.move_on_at(lease.held_until - lease.seconds / 3):
+            due = lease.held_until - lease.seconds / 3
+            with trio.move_on_at(due):
                 await self._renew_now.wait()
             asked, term = self._renew_now.is_set(), lease.term
             while not await self._renew():
                 await trio.sleep(self._retry_interval)
-            if lease.term != term:
-                log.warning("the lease was gone from %r, and has been taken anew", self.store)
+            self._reporter.renewed(due)
             if asked or lease.term != term:
                 self.refresh()
 
@@ -125,9 +124,8 @@ class Locations:
         try:
             await self.lease.renew()
         except Exception as error:
-            self._failed("lease_renew", error)
+            self._reporter.renewal_failed(error)
             return False
-        self._succeeded("lease_renew")
         return True
 
     async def _keep_polling(self) -> None:
@@ -138,38 +136,17 @@ class Locations:
             try:
                 leased = await self._discovery.poll()
             except Exception as error:
-                self._failed("read", error)
+                self._reporter.failed("read", error)
                 await trio.sleep(self._retry_interval)
                 self.refresh()
                 continue
             if not leased:
                 self._renew_now.set()
-            self._succeeded("read")
+            self._reporter.succeeded("read")
 
     async def _release(self) -> None:
-        with trio.move_on_after(_RELEASE_TIMEOUT, shield=True):
-            try:
-                await self.lease.release()
-                return
-            except FrameworkError as error:
-                log.debug("releasing the lease failed: %s", error)
-        if self.lease.term:
-            log.warning("could not release the lease; it ends within %g s", self.lease.seconds)
-
-    def _failed(self, operation: str, error: Exception) -> None:
-        if not self._failing:
-            expected = isinstance(error, FrameworkError | ConfigurationError)
-            log.warning("%s", error, exc_info=None if expected else error)
-        self._failing.add(operation)
-
-    def _succeeded(self, operation: str) -> None:
-        if self._failing == {operation}:
-            log.info("the location store %r is back", self.store)
-        self._failing.discard(operation)
-
-    def _health(self) -> tuple[HealthStatus, str]:
-        if self._failing:
-            return HealthStatus.DEGRADED, "the location store is unavailable"
-        if not self.available:
-            return HealthStatus.DEGRADED, "the lease is not held"
-        return HealthStatus.HEALTHY, ""
+        with trio.move_on_after(_RELEASE_TIMEOUT, shield=True), contextlib.suppress(Unavailable):
+            await self.lease.release()
+            self._reporter.released()
+            return
+        self._reporter.release_failed()
