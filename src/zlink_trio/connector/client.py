@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, Unpack, final, overload
 
 import trio
 
+from zlink_trio.codecs import TypeCodec
 from zlink_trio.connector.inbox import Inbox, Packet, decode
 from zlink_trio.connector.keeper import Keeper
 from zlink_trio.connector.link import Link
@@ -256,7 +257,9 @@ class Connector:
         plan = self._plans.get((cls, content_type))
         if plan is None:
             codecs = self._settings.codecs
-            codec = codecs.for_content(cls, content_type) if content_type else codecs.for_type(cls)
+            codec: TypeCodec[Any] = (
+                codecs.for_content(cls, content_type) if content_type else codecs.for_type(cls)
+            )
             plan = self._plans[cls, content_type] = _Plan(
                 packet_name(cls), codec_of(codec.content_type), codec.encode, reply_type(cls)
             )

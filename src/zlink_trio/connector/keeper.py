@@ -23,7 +23,9 @@ _greeting: Final = contextvars.ContextVar[Link | None]("zlink_greeting", default
 
 
 class Keeper:
-    def __init__(self, url: str, settings: Settings, greet: Callable[[], Awaitable[object]]) -> None:
+    def __init__(
+        self, url: str, settings: Settings, greet: Callable[[], Awaitable[object]]
+    ) -> None:
         self.inbox = Inbox(settings.codecs, settings.max_unread)
         self.alarms = Alarms()
         self.state = ConnectorState.CONNECTING

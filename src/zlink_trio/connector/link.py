@@ -121,16 +121,20 @@ class Link:
 
     async def _hold(self, frame: Frame) -> None:
         self._pulse.listening = False
+        reported = False
         while not self._inbox.offer(frame):
             if not await self._inbox.wait_for_room():
                 self._fail_calls(self._inbox.jam)
+                if not reported:
+                    reported = True
+                    self._report(self._inbox.jam())
         self._pulse.listening = True
 
     def _take_other(self, frame: Frame) -> None:
         if frame.kind == wire.ERROR:
             error = wire.decode_error(frame.payload)
             if not frame.sequence:
-                notify(self._settings.on_error or _log_error, error)
+                self._report(error)
             elif call := self._calls.get(frame.sequence):
                 call.finish(outcome.Error(error))
         elif frame.kind == wire.REQUEST:
@@ -139,6 +143,9 @@ class Link:
             self._answer(self.write, wire.PONG)
         elif frame.name == wire.CLOSING_NAME:
             self.end(*wire.decode_closing(frame.payload))
+
+    def _report(self, error: FrameworkError) -> None:
+        notify(self._settings.on_error or _log_error, error)
 
     def _pong(self, payload: bytes) -> None:
         self._answer(self.connection.write, self._masked(ws.pong_frame(payload)))
@@ -210,4 +217,4 @@ class _Pulse(Alarm):
 
 
 def _log_error(error: FrameworkError) -> None:
-    log.warning("the server reported %s: %r", error.kind.name, error.message)
+    log.warning("%s outside any request: %r", error.kind.name, error.message)

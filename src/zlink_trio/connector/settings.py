@@ -93,8 +93,8 @@ class Settings:
     on_connected: Callable[[Connector], Awaitable[object]] | None = None
     on_disconnected: Callable[[Disconnected], object] | None = None
     on_error: Callable[[FrameworkError], object] | None = None
-    reconnect: Reconnect = attrs.field(default=True, converter=_reconnect)
-    heartbeat: Heartbeat | None = attrs.field(default=True, converter=_heartbeat)
+    reconnect: Reconnect = attrs.field(factory=Reconnect, converter=_reconnect)
+    heartbeat: Heartbeat | None = attrs.field(factory=Heartbeat, converter=_heartbeat)
     headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     ca_file: FilePath | None = None
     ssl_context: ssl.SSLContext | None = None
