@@ -93,24 +93,35 @@ class Connection:
         """
         if self._early or self._ended or self.closing:
             await trio.lowlevel.checkpoint()
-            data, self._early = self._early, b""
-            return b"" if self.closing else data
-        while not (self.closing or self._ended):
+        while not (self._early or self._ended or self.closing):
             try:
                 await self._pump.network.wait_readable(self._socket)
-                if self.closing:
-                    break
-                data = self._socket.recv(size)
-            except (BlockingIOError, trio.ClosedResourceError):
+            except trio.ClosedResourceError:
                 continue
-            except OSError as error:
-                self.abort(error)
-                break
-            if not data:
-                self._ended = True
-            elif self._tls is None or (data := self._decrypt(self._tls, data)):
+            if not (self._early or self.closing) and (data := self._read(size)):
                 return data
-        return b""
+        data, self._early = self._early, b""
+        return b"" if self.closing else data
+
+    def has_input(self) -> bool:
+        """Whether bytes have arrived that ``receive`` has not yet given. It does not wait."""
+        if not (self._early or self._ended or self.closing):
+            self._early = self._read(READ_SIZE)
+            if self._early:
+                self._pump.network.interrupt(self._socket)
+        return bool(self._early)
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = self._socket.recv(size)
+        except BlockingIOError:
+            return b""
+        except OSError as error:
+            self.abort(error)
+            return b""
+        if not data:
+            self._ended = True
+        return data if self._tls is None else self._decrypt(self._tls, data)
 
     def unread(self, data: bytes) -> None:
         """Make ``data`` what the next ``receive`` starts with."""

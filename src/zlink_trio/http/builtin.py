@@ -1,0 +1,59 @@
+"""The handlers of the routes that the framework brings."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Awaitable, Callable
+
+import attrs
+import orjson
+
+from zlink_trio.hosting.health import Health, HealthStatus
+from zlink_trio.http.context import SWITCHING, HttpContext
+from zlink_trio.http.errors import HttpError
+from zlink_trio.http.request import HttpRequest
+from zlink_trio.http.response import HttpResponse
+
+Builtin = Callable[..., Awaitable[HttpResponse | None]]
+
+_FRESH = {"Cache-Control": "no-store"}
+
+
+def health_handler(verdict: str) -> Builtin:
+    """Gives the whole report, with 503 if its field ``verdict`` is unhealthy."""
+
+    async def health(checks: Health) -> HttpResponse:
+        report = checks.report()
+        failed = getattr(report, verdict) is HealthStatus.UNHEALTHY
+        body = orjson.dumps(attrs.asdict(report))
+        return HttpResponse(503 if failed else 200, body, headers=_FRESH)
+
+    return health
+
+
+def metrics_handler(scrape: Callable[[], tuple[str, bytes]]) -> Builtin:
+    async def metrics() -> HttpResponse:
+        content_type, body = scrape()
+        return HttpResponse(200, body, content_type, _FRESH)
+
+    return metrics
+
+
+def content_handler(body: bytes | str, content_type: str) -> Builtin:
+    data = body.encode() if isinstance(body, str) else body
+    tag = f'"{len(data):x}-{zlib.crc32(data):x}"'
+    headers = {"ETag": tag, "Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
+    whole = HttpResponse(200, data, content_type, headers)
+    unchanged = HttpResponse(304, headers=headers)
+
+    async def content(request: HttpRequest) -> HttpResponse:
+        return unchanged if tag in request.headers.get("if-none-match", "") else whole
+
+    return content
+
+
+async def stream(request: HttpRequest, context: HttpContext) -> None:
+    """Lets a WebSocket handshake through to the stream node."""
+    if request.method != "GET" or request.headers.get("upgrade", "").lower() != "websocket":
+        raise HttpError(426, "this route takes only WebSocket", headers={"Upgrade": "websocket"})
+    context._status = SWITCHING

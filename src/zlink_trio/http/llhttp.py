@@ -1,0 +1,42 @@
+"""The parser of the ``fast`` extra."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+
+from zlink_trio.http.heads import Fields, Head, parse_with_h11
+
+
+class LlhttpParser:
+    # httptools looks each callback up for each parser, and a miss costs more than a None.
+    on_url = on_body = on_headers_complete = on_message_begin = on_message_complete = None
+    on_chunk_header = on_chunk_complete = None
+
+    def __init__(self) -> None:
+        self._fields: Fields = {}
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._fields[name.lower()] = value.rstrip()
+
+    def parse(self: Any, head: bytes) -> Head:
+        fields = self._fields = {}
+        try:
+            HttpRequestParser(self).feed_data(head)
+        except HttpParserUpgrade:
+            pass
+        except HttpParserError:
+            return parse_with_h11(head)
+        lines = head.split(b"\r\n")
+        words = lines[0].split(b" ")
+        if (
+            len(lines) == len(fields) + 3  # No header is repeated or folded.
+            and len(words) == 3
+            and words[2] == b"HTTP/1.1"
+            and words[1].isascii()
+            and b"host" in fields
+            and b"transfer-encoding" not in fields
+        ):
+            return words[0], words[1], True, fields
+        return parse_with_h11(head)
