@@ -14,7 +14,7 @@ from zlink_trio.contracts import ConfigurationError, DeadlineExceeded
 from zlink_trio.contracts.errors import sole_cause
 from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.hosting.container import Provider
-from zlink_trio.hosting.handlers import Handler, failure_of
+from zlink_trio.hosting.handlers import Getter, Handler, failure_of
 from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.signatures import name_of
 from zlink_trio.http.context import HttpContext
@@ -68,7 +68,10 @@ class Middleware:
             return None
         if not inspect.isfunction(function):
             raise ConfigurationError(f"{self.name}.{name} must be an ordinary method")
-        given = {HttpContext: operator.itemgetter(1), HttpRequest: lambda call: call[1].request}
+        given: dict[type, Getter] = {
+            HttpContext: operator.itemgetter(1),
+            HttpRequest: lambda call: call[1].request,
+        }
         hook = host.invoker.method(function, operator.itemgetter(0), given)
         if hook.message_type is not UNDECLARED:
             raise ConfigurationError(

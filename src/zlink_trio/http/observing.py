@@ -39,7 +39,9 @@ class Observer:
         span.set("http.route", labels["route"])
         return span
 
-    def count(self, request: HttpRequest, route: Route, status: int, size: int, began: float) -> None:
+    def count(
+        self, request: HttpRequest, route: Route, status: int, size: int, began: float
+    ) -> None:
         """A request has been answered, with a body of ``size`` bytes."""
         counter = route.counters.get(status) or self._counter(route, status)
         counter.value += 1

@@ -11,7 +11,7 @@ from zlink_trio.hosting.health import HealthStatus
 from zlink_trio.hosting.host import Host
 from zlink_trio.http.builder import HttpBuilder
 from zlink_trio.http.errors import HttpError
-from zlink_trio.http.heads import choose_parser, parse_with_h11
+from zlink_trio.http.heads import Parser, choose_parser, parse_with_h11
 from zlink_trio.http.middleware import Middleware, Pipeline
 from zlink_trio.http.observing import Observer
 from zlink_trio.http.router import Router
@@ -47,7 +47,7 @@ class HttpServer:
         """Compile what the builder holds by now, which includes other packages' routes."""
         host, builder = self._host, self._builder
         limits = builder._limits
-        parse = parse_with_h11
+        parse: Parser = parse_with_h11
         with host.problems.collect("http"):
             parse = choose_parser(builder._parser)
         middleware = []

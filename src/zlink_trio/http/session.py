@@ -254,7 +254,9 @@ class Session(Alarm):
         request._context = None  # They refer to each other; spare the garbage collector.
         if persistence is CLOSE:
             # A client that asked for this, and was read to the end, has nothing more on its way.
-            connection.linger = not asked_to_close or self._phase is not HANDLER or bool(self._buffer)
+            connection.linger = (
+                not asked_to_close or self._phase is not HANDLER or bool(self._buffer)
+            )
             connection.close()
 
     async def _read_head(self, start: bytes) -> tuple[bytes, int]:
