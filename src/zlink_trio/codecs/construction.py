@@ -45,7 +45,7 @@ def assemble(code: Generator, record: Record, values: Mapping[str, str]) -> str:
 
 def _only_stores(record: Record) -> bool:
     cls: Any = record.cls
-    if type(cls) is not type or cls.__new__ is not object.__new__:
+    if cls.__new__ is not object.__new__ or type(cls) is not type:
         return False
     if any(hasattr(cls, name) for name in _HOOKS):
         return False

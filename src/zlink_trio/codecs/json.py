@@ -38,7 +38,7 @@ class JsonTypeCodec(TypeCodec[T]):
         super().__init__(JSON, encoder(shape, orjson.dumps), decode)
 
     def adopt(self, data: Any) -> T:
-        """Like ``structure`` without the copying, for data from ``parse`` that nobody else keeps."""
+        """Like ``structure`` without the copying, for data from ``parse`` that nobody keeps."""
         try:
             value: T = self._read(data)
         except RecursionError:

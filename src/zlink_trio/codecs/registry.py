@@ -75,7 +75,7 @@ class Codecs:
             cache.clear()
         return self
 
-    def json(self, tp: type[T] | Any) -> JsonTypeCodec[T]:
+    def json(self, tp: Any) -> JsonTypeCodec[Any]:
         """``tp`` as JSON, or ``ConfigurationError`` naming the field that cannot be."""
         try:
             return self._json[tp]
@@ -83,7 +83,7 @@ class Codecs:
             pass
         return self._json.setdefault(tp, JsonTypeCodec(describe(tp, self._conversions)))
 
-    def for_type(self, tp: type[T] | Any) -> TypeCodec[T]:
+    def for_type(self, tp: Any) -> TypeCodec[Any]:
         """The codec that ``tp`` is sent with, or ``ConfigurationError`` if there is none."""
         try:
             return self._defaults[tp]
@@ -91,7 +91,7 @@ class Codecs:
             pass
         return self._defaults.setdefault(tp, self._default(tp))
 
-    def for_content(self, tp: type[T] | Any, content_type: str) -> TypeCodec[T]:
+    def for_content(self, tp: Any, content_type: str) -> TypeCodec[Any]:
         """The codec that reads ``tp`` from ``content_type``, or ``ProtocolError``."""
         codec = self._by_content.get((tp, content_type)) or self._find(tp, content_type)
         if codec is None:
@@ -101,7 +101,7 @@ class Codecs:
             )
         return codec
 
-    def for_reply(self, tp: type[T] | Any, request_content_type: str) -> TypeCodec[T]:
+    def for_reply(self, tp: Any, request_content_type: str) -> TypeCodec[Any]:
         """The request's format if it can carry ``tp``, else the one that ``tp`` is sent with."""
         return (
             self._by_content.get((tp, request_content_type))

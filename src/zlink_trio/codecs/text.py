@@ -74,8 +74,16 @@ def text_parser(shape: Shape) -> Parser | None:
     return None
 
 
+def _options_like(choice: Choice, data: Any) -> list[Any]:
+    """People type ``INFO`` for ``info``."""
+    wires = [wire for wire, _ in choice.options]
+    if data in wires:
+        return [data]
+    return [w for w in wires if isinstance(w, str) and w.casefold() == str(data).casefold()]
+
+
 def _scalar(shape: Shape) -> Callable[[str], Any] | None:
-    if isinstance(shape, Anything) or kinds(shape) == (str,):
+    if isinstance(shape, Anything) or (kinds(shape) == (str,) and not isinstance(shape, Choice)):
         return str
     if not set(kinds(shape)) <= _PARSERS.keys():
         return None
@@ -94,7 +102,9 @@ def _scalar(shape: Shape) -> Callable[[str], Any] | None:
                 data = parser(text)
             except (ValueError, KeyError):
                 continue
-            if isinstance(member, Choice) and all(data != wire for wire, _ in member.options):
+            if isinstance(member, Choice):
+                if len(matches := _options_like(member, data)) == 1:
+                    return matches[0]
                 continue
             # An empty box in a form is no date or number, but it is a string.
             if text or not optional or isinstance(member, Plain):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import inspect
 from collections import abc
 from typing import Any
 
@@ -120,7 +121,7 @@ class Writer(Generator):
 
     def _instance(self, shape: Record, value: str, path: Path) -> str:
         entries = []
-        frozen = shape.cls.__setattr__ is _Frozen.__setattr__
+        frozen = inspect.getattr_static(shape.cls, "__setattr__") is vars(_Frozen)["__setattr__"]
         for field, inner in shape.fields:
             inside = (*path, repr(field.wire_name))
             item = self.attempt(f"{value}.{field.name}", "AttributeError", "is not set", inside)
