@@ -132,6 +132,8 @@ class _Describer:
             outer, self._expanding = self._expanding, []
             for field in fields_of(tp):
                 shape = self.shape(field.type, f"{cls.__name__}.{field.name}: ")
+                if isinstance(shape, Items) and shape.cls is collections.deque and field.factory:
+                    shape.maxlen = getattr(field.factory(), "maxlen", None)
                 record.fields.append((field, shape))
             self._expanding = outer
         return self._records[tp]

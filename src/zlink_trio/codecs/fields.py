@@ -98,7 +98,8 @@ def _type_arguments(tp: Any) -> Iterator[tuple[type, dict[Any, Any]]]:
     bound = dict(zip(getattr(cls, "__parameters__", ()), typing.get_args(tp), strict=False))
     yield cls, bound
     for base in vars(cls).get("__orig_bases__", getattr(cls, "__bases__", ())):
-        yield from _type_arguments(substituted(base, bound))
+        if typing.get_origin(base) not in (typing.Generic, typing.Protocol):
+            yield from _type_arguments(substituted(base, bound))
 
 
 def _keys(cls: Any, hints: dict[str, Any]) -> Iterator[Field]:

@@ -91,6 +91,9 @@ class Reader(Generator):
     def _collect(self, shape: Items | Entries, value: str, result: str, path: Path) -> str:
         if shape.cls in (list, dict) and (self.exclusive or result != value):
             return result
+        if isinstance(shape, Items) and (maxlen := shape.maxlen) is not None:
+            self.refuse_if(f"len({result}) > {maxlen}", f"expected at most {maxlen} items", path)
+            result += f", {maxlen}"
         build = f"{self.constant(shape.cls)}({result})"
         return self.attempt(build, "TypeError", "expected items that a set can hold", path)
 

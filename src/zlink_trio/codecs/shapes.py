@@ -55,6 +55,8 @@ class Items:
 
     cls: type
     item: Shape
+    maxlen: int | None = None
+    """Of a deque. No annotation can state it, so it comes from the field's default."""
 
 
 @attrs.define(eq=False)

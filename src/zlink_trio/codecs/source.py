@@ -148,11 +148,9 @@ class Generator(abc.ABC):
         start = len(self._lines) - 1
         with self.block(f"for {item} in {value}"):
             converted = self.emit(shape.item, item, (*path, f"position({value}, {item})"))
-            if converted == item:
-                del self._lines[start]
-                return value
-            self.line(f"{result}.append({converted})")
-        return result
+            if converted != item:
+                self.line(f"{result}.append({converted})")
+        return result if converted != item else self._unchanged(value, start)
 
     def each_entry(self, shape: Entries, value: str, path: Path) -> str:
         """Convert every entry into a dict, or return ``value`` if they stay as they are."""
@@ -164,13 +162,17 @@ class Generator(abc.ABC):
                 self.emit(shape.key, key, inside),
                 self.emit(shape.value, item, inside),
             )
-            if (new_key, new_item) == (key, item):
-                del self._lines[start]
-                return value
-            self.line(f"{result}[{new_key}] = {new_item}")
+            if changes := (new_key, new_item) != (key, item):
+                self.line(f"{result}[{new_key}] = {new_item}")
         if new_key != key:
             self.refuse_if(f"len({result}) != len({value})", "two keys mean the same", path)
-        return result
+        return result if changes else self._unchanged(value, start)
+
+    def _unchanged(self, value: str, start: int) -> str:
+        """Drop the unused result at line ``start``, and its loop too if that checks nothing."""
+        is_idle = self._lines[start + 2].strip() == "pass"
+        del self._lines[start : None if is_idle else start + 1]
+        return value
 
     def each_place(self, shape: Row, value: str, path: Path) -> str:
         """Convert the places of a row, and return the results with a comma after each."""

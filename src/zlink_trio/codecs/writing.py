@@ -57,6 +57,8 @@ class Writer(Generator):
             case Converted():
                 return self.emit(shape.wire, self.convert(shape, shape.write, value, path), path)
             case Items():
+                if shape.cls is collections.deque:
+                    self._check_bound(shape, value, path)
                 items = self.each_item(shape, value, path)
                 if shape.cls in _SETS:
                     return self.assign(f"{self.constant(_in_fixed_order)}({items})")
@@ -102,6 +104,10 @@ class Writer(Generator):
                 return "True"
         usual, others = self.constant(classes[0]), self.constant(classes)
         return f"type({value}) is {usual} or isinstance({value}, {others})"
+
+    def _check_bound(self, shape: Items, value: str, path: Path) -> None:
+        reason = f"expected a deque with maxlen={shape.maxlen}, as the field's default factory sets"
+        self.refuse_if(f"getattr({value}, 'maxlen', None) != {shape.maxlen}", reason, path)
 
     def _own(self, cls: type, value: str) -> str:
         copy = f"{cls.__name__}({value})"

@@ -20,10 +20,12 @@ from zlink_trio.codecs.describe import describe
 from zlink_trio.codecs.json import JsonTypeCodec, parse
 from zlink_trio.codecs.shapes import (
     Anything,
+    Choice,
     Converted,
     Entries,
     Items,
     OneOf,
+    Plain,
     Record,
     Row,
     Shape,
@@ -218,17 +220,20 @@ def _typed(shape: Shape, value: Any) -> Any:
     inner = present(shape)
     if isinstance(value, dt.date | dt.time):
         return value.isoformat()
+    # Only a whole number has one spelling: as text, 1.10 is not 1.1.
+    if isinstance(inner, Plain) and inner.cls is str and type(value) is int:
+        return str(value)
     if isinstance(inner, Converted) and type(value) in (int, float):
         return str(value) if inner.classes[0] in (int, decimal.Decimal) else value
-    if not isinstance(value, Texts | str) or (isinstance(value, str) and str in kinds(shape)):
+    is_free_text = str in kinds(shape) and not isinstance(inner, Choice)
+    if not isinstance(value, Texts | str) or (isinstance(value, str) and is_free_text):
         return value
     texts = value if isinstance(value, Texts) else [value]
-    if str in kinds(shape):
-        parser = text_parser(shape)
-        return parser(texts) if parser else texts[-1]
-    texts = [text.strip() for text in texts]
-    if {list, dict} & set(kinds(shape)):
-        if texts[-1].startswith(("[", "{")):
+    if not is_free_text:
+        texts = [text.strip() for text in texts]
+    if not is_free_text and {list, dict} & set(kinds(shape)):
+        # Not "[::1]:80".
+        if texts[-1][:1] + texts[-1][-1:] in ("[]", "{}"):
             return parse(texts[-1].encode(errors="replace"))
         if isinstance(inner, Items | Row):
             if len(texts) == 1:
