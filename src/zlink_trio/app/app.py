@@ -11,19 +11,35 @@ from typing import Any, TypeVar, final
 
 import trio
 
+from zlink_trio.app import hosted
+from zlink_trio.app.modules import Advanced, Module
 from zlink_trio.app.options import Options
-from zlink_trio.contracts import InvalidOperation
-from zlink_trio.contracts.errors import sole_cause
+from zlink_trio.app.registration import Registration, registration_of
+from zlink_trio.contracts import ConfigurationError, FrameworkError, InvalidOperation
+from zlink_trio.hosting.config import Config
 from zlink_trio.hosting.health import Health
 from zlink_trio.hosting.host import Host
-from zlink_trio.hosting.lifecycle import HostState, Lifecycle, ShutdownResult
+from zlink_trio.hosting.lifecycle import (
+    ForceReason,
+    HostState,
+    Lifecycle,
+    ShutdownResult,
+    unwrapped,
+)
+from zlink_trio.hosting.logs import Logging
+from zlink_trio.hosting.meters import exporting
 from zlink_trio.hosting.metrics import Metrics
-from zlink_trio.hosting.signatures import name_of
+from zlink_trio.hosting.monitoring import Monitoring
 from zlink_trio.hosting.telemetry import Telemetry
-from zlink_trio.hosting.tree import HostedService, Stage
+from zlink_trio.hosting.tree import HostedService
 
 T = TypeVar("T")
-Configure = TypeVar("Configure", bound=Callable[[Options], Awaitable[object] | object])
+Configure = TypeVar(
+    "Configure", bound=Callable[[Options], Awaitable[object] | object] | Module | type[Module]
+)
+
+_PLUMBING = ("zlink_trio", "trio", "contextlib")
+_LAST_EVENTS_SECONDS = 1.0  # What monitoring callbacks get to hear the final result.
 
 
 @final
@@ -33,22 +49,57 @@ class App:
     def __init__(self) -> None:
         self._options = Options()
         self._health = Health()
+        self._logging = Logging()
         self._telemetry = Telemetry()
+        self._monitoring = Monitoring(self._telemetry)
         self._lifecycle = Lifecycle()
-        self._configurers: list[Callable[[Options], object]] = []
+        self._steps: list[Callable[[], object]] = []
         self._hosted: list[Any] = []
         self._token: trio.lowlevel.TrioToken | None = None
         self._stop_wanted = False
+        self._declaring = True
         self._host: Host | None = None
 
     def add_zlink_framework(self, configure: Configure) -> Configure:
-        """Declare the host with a function of ``Options``. Works as a decorator."""
-        self._configurers.append(configure)
+        """Declare the host with a function of ``Options``, or a ``Module``. Works as a decorator.
+
+        Functions, sync or async, run at the start in the order they were added.
+        """
+        given: Any = configure
+        if isinstance(given, Module) or (isinstance(given, type) and issubclass(given, Module)):
+            self.add_module(given)
+        elif callable(given):
+            self._check_declaring()
+            self._steps.append(lambda: given(self._options))
+        else:
+            raise TypeError(f"pass a function of zl.Options or a zl.Module, not {given!r}")
         return configure
+
+    def add_module(self, module: Module | type[Module]) -> None:
+        self._check_declaring()
+        built = module() if isinstance(module, type) else module
+        if not isinstance(built, Module):
+            raise TypeError(f"{module!r} is no subclass of zl.Module, nor an instance of one")
+        self._steps += [
+            lambda: built.configure_services(self._options.services()),
+            lambda: built.configure_zlink(self._options),
+            lambda: built.configure_handlers(self._options.handlers()),
+            lambda: built.configure_monitoring(self._monitoring),
+        ]
 
     def add_hosted_service(self, service: HostedService | type[HostedService]) -> None:
         """Run ``service`` with the host. A class is built with injected arguments."""
+        self._check_declaring()
         self._hosted.append(service)
+
+    def config(self) -> Config:
+        return self._options.config()
+
+    def logging(self) -> Logging:
+        return self._logging
+
+    def monitoring(self) -> Monitoring:
+        return self._monitoring
 
     def metrics(self) -> Metrics:
         return self._telemetry.metrics
@@ -56,36 +107,58 @@ class App:
     def health(self) -> Health:
         return self._health
 
+    def advanced(self) -> Advanced:
+        self._check_declaring()
+        return Advanced(self._options)
+
     def get(self, service: type[T]) -> T:
         """A service of the running host, for code outside any handler."""
         return self._running_host().container.get(service)
 
     async def resolve(self, service: type[T]) -> T:
-        """Like ``get``, for a service whose factory is async or a context manager."""
+        """Like ``get``, for a service whose factory is async or an async context manager."""
         return await self._running_host().container.resolve(service)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> int:
-        """Serve until stopped. Returns 0 after a clean stop, 1 after a forced one."""
-        with _unwrapped():
-            async with trio.open_nursery() as nursery:
-                if threading.current_thread() is threading.main_thread():
-                    await nursery.start(self._watch_signals)
-                await self._serve(task_status)
-                nursery.cancel_scope.cancel()
+        """Serve until stopped. Returns 0 after a clean stop, 1 after a forced one.
+
+        A failed start raises its cause, with nothing left open.
+        """
+        try:
+            with unwrapped():
+                async with trio.open_nursery() as nursery:
+                    if threading.current_thread() is threading.main_thread():
+                        await nursery.start(self._watch_signals)
+                    await self._serve(task_status, owns_process=True)
+                    nursery.cancel_scope.cancel()
+        except (ConfigurationError, FrameworkError, OSError) as error:
+            _shorten(error)
+            raise
         return self._lifecycle.result.exit_code
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[App]:
-        """Serve for the length of the block, then drain. Signals are left alone."""
-        with _unwrapped():
+        """Serve for the length of the block, then drain. Signals are left alone.
+
+        If a hosted service fails, the host stops, the block is cancelled and the error is raised.
+        """
+
+        async def serve(task_status: trio.TaskStatus[None]) -> None:
+            await self._serve(task_status, owns_process=False)
+            if self._host is not None and self._host.tree.crash is not None:
+                raise self._host.tree.crash
+
+        with unwrapped():
             async with trio.open_nursery() as nursery:
-                await nursery.start(self._serve)
+                await nursery.start(serve)
                 try:
                     yield self
-                finally:
-                    await self.stop()
-        if (crash := self._running_host().tree.crash) is not None:
-            raise crash
+                except Exception:
+                    # Wait here: once the error reaches the nursery, it would cancel the drain.
+                    with contextlib.suppress(trio.Cancelled):
+                        await self.stop()
+                    raise
+                self._lifecycle.request_stop()
 
     def request_stop(self) -> None:
         """Begin a graceful stop. Safe from any thread."""
@@ -95,42 +168,80 @@ class App:
                 self._token.run_sync_soon(self._lifecycle.request_stop)
 
     async def stop(self) -> ShutdownResult:
-        """Stop gracefully and wait. Concurrent calls share one result."""
+        """Stop gracefully and wait. Concurrent calls share one result.
+
+        The stop waits for running handlers, so a handler calls ``request_stop`` instead.
+        """
         self._lifecycle.request_stop()
         if self._token is not None:
             await self._lifecycle.stopped.wait()
         return self._lifecycle.result
 
-    async def _serve(self, task_status: trio.TaskStatus[None]) -> None:
+    async def _serve(self, task_status: trio.TaskStatus[None], *, owns_process: bool) -> None:
         if self._token is not None:
             raise InvalidOperation("a host never starts twice; make a new App")
         self._token = trio.lowlevel.current_trio_token()
+        lifecycle = self._lifecycle
         if self._stop_wanted:
-            self._lifecycle.request_stop()
-        state = HostState.ERROR
-        try:
-            self._host = await self._build()
-            await self._host.tree.run(task_status)
-            if self._host.tree.crash is None:
-                state = HostState.STOPPED
-        finally:
-            self._lifecycle.enter(state)
-            self._lifecycle.stopped.set()
+            lifecycle.request_stop()
+        with contextlib.ExitStack() as attached, unwrapped():
+            attached.callback(lifecycle.stopped.set)
+            async with trio.open_nursery() as monitors:
+                state = HostState.ERROR
+                try:
+                    await lifecycle.unless_stopped(self._configure)
+                    if lifecycle.stop_requested.is_set():
+                        task_status.started()
+                        state = HostState.STOPPED
+                        return
+                    problems = self._options._problems
+                    attached.enter_context(
+                        self._logging._attached(problems, owns_process=owns_process)
+                    )
+                    attached.enter_context(exporting(self._telemetry.metrics))
+                    host = self._host = self._build()
+                    self._monitoring._attach(monitors)
+                    with unwrapped():
+                        await host.tree.run(task_status)
+                    if host.tree.crash is None:
+                        state = HostState.STOPPED
+                except trio.Cancelled:
+                    lifecycle.mark_forced(ForceReason.INTERRUPTED)
+                    state = HostState.STOPPED
+                    raise
+                finally:
+                    if state is HostState.ERROR:
+                        lifecycle.mark_forced(ForceReason.SERVICE_FAILED)
+                    lifecycle.enter(state)
+                    for feed in self._telemetry.feeds.values():
+                        feed.close()
+                    monitors.cancel_scope.deadline = trio.current_time() + _LAST_EVENTS_SECONDS
 
-    async def _build(self) -> Host:
+    async def _configure(self) -> None:
+        for step in self._steps:
+            with self._options._problems.collect():
+                if inspect.isawaitable(pending := step()):
+                    await pending
+
+    def _build(self) -> Host:
+        self._declaring = False
         options = self._options
-        for configure in self._configurers:
-            if inspect.isawaitable(pending := configure(options)):
-                await pending
         host = Host(options, self._lifecycle, self._health, self._telemetry)
+        options._report_unknown_settings()
         options._install(host)
         for service in self._hosted:
-            if isinstance(service, type):
-                host.tree.add(Stage.USER, name_of(service), _Injected(host, service))
-            else:
-                host.tree.add(Stage.USER, name_of(type(service)), service)
-        host.validate()
+            hosted.install(host, service)
+        host.provide(Logging, self._logging)
+        host.provide(Monitoring, self._monitoring)
+        host.provide(Registration, registration_of(options, host, self._hosted))
+        host.check()
+        self._monitoring._prepare(host.problems)
+        host.problems.raise_all()
         return host
+
+    def _check_declaring(self) -> None:
+        if not self._declaring:
+            raise InvalidOperation("the host has started; declare everything before it runs")
 
     def _running_host(self) -> Host:
         if self._host is None:
@@ -140,38 +251,18 @@ class App:
     async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             task_status.started()
+            await anext(signals)
+            self._lifecycle.request_stop()
             async for _ in signals:
-                if self._lifecycle.stop_requested.is_set() and self._host is not None:
+                if self._host is not None:
                     self._host.tree.force()
-                self._lifecycle.request_stop()
 
 
-class _Injected:
-    """A hosted service given as a class, built when its turn to start comes."""
-
-    def __init__(self, host: Host, cls: type) -> None:
-        self._host = host
-        self._cls = cls
-        host.prepare(lambda: host.container.constructor(cls))
-
-    async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        container = self._host.container
-        self._service = await container.constructor(self._cls).build(container.root)
-        await self._service.run(task_status=task_status)
-
-    async def drain(self) -> None:
-        if hasattr(self._service, "drain"):
-            await self._service.drain()
-
-
-@contextlib.contextmanager
-def _unwrapped() -> Any:
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        cause = sole_cause(group)
-        context = cause.__context__
-        try:
-            raise cause
-        finally:
-            cause.__context__ = context
+def _shorten(error: Exception) -> None:
+    """Drop our own frames from a failed start's traceback. They would bury the one useful line."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING:
+        frames = frames.tb_next
+    error.__traceback__ = frames
+    if frames is None:
+        error.__cause__ = None

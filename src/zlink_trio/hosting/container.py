@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 import trio
@@ -12,9 +14,9 @@ import trio
 from zlink_trio.contracts import ConfigurationError, InvalidOperation, NotConfigured
 from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.hosting.problems import Problems
-from zlink_trio.hosting.scopes import Scope, needs_entering
+from zlink_trio.hosting.scopes import Keeper, Scope, needs_entering
 from zlink_trio.hosting.services import Lifetime, Recipe
-from zlink_trio.hosting.signatures import Parameter, name_of, read_signature
+from zlink_trio.hosting.signatures import Parameter, is_async, name_of, read_signature
 
 T = TypeVar("T")
 
@@ -35,6 +37,10 @@ class Provider:
     async def build(self, scope: Any) -> Any:
         return self.get(scope)
 
+    def build_now(self, scope: Any) -> Any:
+        """``build`` for a caller that cannot wait. It raises if waiting proves to be needed."""
+        return self.get(scope)
+
 
 class Transient(Provider):
     """Calls a class or factory with its arguments."""
@@ -49,10 +55,14 @@ class Transient(Provider):
         super().__init__()
         self._call = positional(factory, parameters)
         self._arguments = arguments
-        plain = (
+        self._name = name_of(factory)
+        inner = inspect.unwrap(factory)
+        plain = self._plain = (
             isinstance(returns, type)
+            and returns is not Any
             and not needs_entering(returns)
-            and not inspect.iscoroutinefunction(factory)
+            and not (inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner))
+            and (isinstance(factory, type) or not is_async(factory))
         )
         self.immediate = plain and all(argument.immediate for argument in arguments)
         self.needs_scope = not plain or any(argument.needs_scope for argument in arguments)
@@ -64,9 +74,22 @@ class Transient(Provider):
     async def build(self, scope: Any) -> Any:
         values = [a.get(scope) if a.immediate else await a.build(scope) for a in self._arguments]
         made = self._call(*values)
+        if self._plain:
+            return made
         if inspect.isawaitable(made):
             made = await made
         return await scope.enter(made) if needs_entering(type(made)) else made
+
+    def build_now(self, scope: Any) -> Any:
+        made = self._call(*[argument.build_now(scope) for argument in self._arguments])
+        if self._plain:
+            return made
+        entered = needs_entering(type(made))
+        if inspect.isawaitable(made) or (entered and isinstance(made, AbstractAsyncContextManager)):
+            if inspect.iscoroutine(made):
+                made.close()
+            raise _needs_waiting(self._name)
+        return scope.enter_now(made) if entered else made
 
 
 class _Scoped(Provider):
@@ -112,6 +135,18 @@ class _Singleton(Provider):
                     self.immediate = True
         return self.value
 
+    def build_now(self, scope: Any) -> Any:
+        if self.value is UNDECLARED:
+            if self._building.locked():
+                raise _needs_waiting(self._maker._name)
+            self.value = self._maker.build_now(self._container.root)
+            self.immediate = True
+        return self.value
+
+
+def _needs_waiting(name: str) -> InvalidOperation:
+    return InvalidOperation(f"{name} is built asynchronously; use await app.resolve()")
+
 
 def positional(function: Callable[..., Any], parameters: Sequence[Parameter]) -> Callable[..., Any]:
     """Adapt ``function`` so that its keyword-only parameters can be given by position."""
@@ -125,12 +160,13 @@ def positional(function: Callable[..., Any], parameters: Sequence[Parameter]) ->
 
 
 class Container:
-    """The host's services. It is also the first hosted service, and so outlives all others."""
+    """The host's services. Its ``keeper`` is started first, and so outlives all their users."""
 
-    root: Scope
-    _nursery: trio.Nursery
-
-    def __init__(self, recipes: dict[Any, Recipe]) -> None:
+    def __init__(
+        self, recipes: dict[Any, Recipe], on_failure: Callable[[str, BaseException], None]
+    ) -> None:
+        self.keeper = Keeper(on_failure)
+        self.root = self.keeper.root
         self._recipes = recipes
         self._providers: dict[Any, Provider] = {}
         self._planning: list[Any] = []
@@ -149,14 +185,11 @@ class Container:
                 self._provider(service)
 
     def new_scope(self) -> Scope:
-        return Scope(self._nursery)
+        return Scope(self.keeper)
 
     def get(self, service: type[T]) -> T:
         """A service that needs no scope and no waiting."""
-        provider = self._unscoped(service)
-        if not provider.immediate:
-            raise InvalidOperation(f"{name_of(service)} is built asynchronously; await resolve()")
-        return provider.get(self.root)  # type: ignore[no-any-return]
+        return self._unscoped(service).build_now(self.root)  # type: ignore[no-any-return]
 
     async def resolve(self, service: type[T]) -> T:
         """A service that needs no scope. What it holds open is closed with the host."""
@@ -179,7 +212,7 @@ class Container:
         if parameter.type in self._recipes:
             return self._provider(parameter.type)
         if parameter.type is logging.Logger:
-            return Provider(logging.getLogger(f"{owner.__module__}.{name_of(owner)}"))
+            return Provider(_logger_of(owner))
         if parameter.default is not UNDECLARED:
             return Provider(parameter.default)
         if parameter.optional:
@@ -189,14 +222,8 @@ class Container:
             f"{_remedy(parameter.type)}"
         )
 
-    async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        async with trio.open_nursery() as self._nursery:
-            self.root = Scope(self._nursery, vital=True)
-            try:
-                task_status.started()
-                await trio.sleep_forever()
-            finally:
-                await self.root.aclose()
+    def registered_or_built(self, cls: type) -> Provider:
+        return self._provider(cls) if cls in self._recipes else self.constructor(cls)
 
     def _unscoped(self, service: Any) -> Provider:
         if service not in self._recipes:
@@ -236,6 +263,13 @@ class Container:
                 f"scope; make {name} scoped, or {maker.scoped_through} a singleton"
             )
         return _Singleton(maker, self)
+
+
+def _logger_of(owner: Any) -> logging.Logger:
+    while isinstance(owner, functools.partial):
+        owner = owner.func
+    named = owner if hasattr(owner, "__qualname__") else type(owner)
+    return logging.getLogger(f"{named.__module__}.{name_of(named)}")
 
 
 def is_framework_service(service: Any) -> bool:

@@ -17,7 +17,7 @@ from zlink_trio.contracts.messages import UNDECLARED, reply_type
 from zlink_trio.hosting.container import Container, Provider, is_framework_service, positional
 from zlink_trio.hosting.problems import Problems
 from zlink_trio.hosting.scopes import Scope
-from zlink_trio.hosting.signatures import Parameter, name_of, read_signature
+from zlink_trio.hosting.signatures import Parameter, is_async, name_of, read_signature
 from zlink_trio.hosting.workers import Workers
 
 Getter: TypeAlias = Callable[[Any], Any]
@@ -126,7 +126,7 @@ class Invoker:
         problems.raise_all()
 
         call = positional(function, signature.parameters)
-        awaits = _is_async(function)
+        awaits = is_async(function)
         if not awaits and not inline:
             call, awaits = self._workers.offloaded(call), True
         invoke, awaits = _link(call, sources, awaits, self._container)
@@ -156,11 +156,6 @@ class Invoker:
                 "the message; register the others with options.services()"
             )
         return left[0] if left else None
-
-
-def _is_async(function: Any) -> bool:
-    candidates = (function, inspect.unwrap(function), type(function).__call__)
-    return any(map(inspect.iscoroutinefunction, candidates))
 
 
 def _given_key(wanted: Any, given: Mapping[Any, Getter]) -> Any:

@@ -9,6 +9,8 @@ from typing import Self, TypeAlias
 
 import attrs
 
+from zlink_trio.hosting.signatures import is_async
+
 log = logging.getLogger("zlink.health")
 
 
@@ -48,6 +50,10 @@ class Health:
         self, name: str, probe: Probe, *, readiness: bool = True, liveness: bool = True
     ) -> Self:
         """Ask ``probe`` at each report. It must not block; if it raises, it is unhealthy."""
+        if is_async(probe):
+            raise TypeError(
+                f"health check {name!r} cannot be async; run it in a hosted service and call set()"
+            )
         self._checks[name] = (probe, readiness, liveness)
         return self
 
@@ -81,12 +87,13 @@ class Health:
 def _ask(name: str, probe: Probe) -> tuple[HealthStatus, str]:
     try:
         answer = probe()
+        if isinstance(answer, bool):
+            return (HealthStatus.HEALTHY if answer else HealthStatus.UNHEALTHY), ""
+        status, message = answer if isinstance(answer, tuple) else (answer, "")
+        return HealthStatus(status), message
     except Exception:
         log.exception("health check %r failed", name)
         return HealthStatus.UNHEALTHY, "the check failed"
-    if isinstance(answer, bool):
-        return (HealthStatus.HEALTHY if answer else HealthStatus.UNHEALTHY), ""
-    return answer if isinstance(answer, tuple) else (answer, "")
 
 
 def _worst(checks: Iterable[HealthCheck]) -> HealthStatus:

@@ -10,10 +10,12 @@ from zlink_trio.hosting.container import Container
 from zlink_trio.hosting.handlers import Invoker
 from zlink_trio.hosting.health import Health, HealthStatus
 from zlink_trio.hosting.lifecycle import HostState, Lifecycle
+from zlink_trio.hosting.metrics import Metrics
 from zlink_trio.hosting.runtime import FrameworkRuntime
 from zlink_trio.hosting.telemetry import Telemetry
 from zlink_trio.hosting.tree import ServiceTree, Stage
-from zlink_trio.hosting.workers import Workers
+from zlink_trio.hosting.watchdog import Watchdog
+from zlink_trio.hosting.workers import Pool, Workers
 from zlink_trio.net.alarms import Alarms
 
 if TYPE_CHECKING:
@@ -38,15 +40,22 @@ class Host:
         self.problems = options._problems
         self.codecs = options.codecs()
         self.alarms = Alarms()
-        self.container = Container(options.services()._recipes())
-        self.health = self.provide(Health, health)
-        self.workers = self.provide(Workers, Workers(options.worker()))
-        self.runtime = self.provide(FrameworkRuntime, FrameworkRuntime(lifecycle))
-        self.invoker = Invoker(self.container, self.workers)
+        self.pool = Pool(options.worker())
         self.tree = ServiceTree(lifecycle, options.shutdown_timeout, options.drain_delay)
+        self.container = Container(options.services()._recipes(), self.tree.fail)
+        self.health = self.provide(Health, health)
+        self.workers = self.provide(Workers, Workers(self.pool))
+        self.runtime = self.provide(FrameworkRuntime, FrameworkRuntime(lifecycle, telemetry))
+        self.invoker = Invoker(self.container, self.workers)
         self._steps: list[Callable[[], object]] = []
+        self.provide(Metrics, telemetry.metrics)
         self.tree.add(Stage.RESOURCES, "timeouts", self.alarms)
-        self.tree.add(Stage.RESOURCES, "services", self.container)
+        self.tree.add(Stage.RESOURCES, "workers", self.pool)
+        self.tree.add(Stage.RESOURCES, "services", self.container.keeper)
+        if options.blocked_loop_threshold is not None:
+            watchdog = Watchdog(options.blocked_loop_threshold, telemetry)
+            self.tree.add(Stage.RESOURCES, "watchdog", watchdog)
+        telemetry.gauge("host.workers.jobs", "{job}", lambda: self.pool.jobs)
         health.add_check("runtime", self._readiness, liveness=False)
 
     def provide(self, service: type[T] | Any, instance: T) -> T:
@@ -57,12 +66,12 @@ class Host:
         """Run ``step`` during validation. It may raise ``ConfigurationError``."""
         self._steps.append(step)
 
-    def validate(self) -> None:
+    def check(self) -> None:
+        """Plan every service and run the ``prepare`` steps. Mistakes go to ``problems``."""
         self.container.validate(self.problems)
         for step in self._steps:
             with self.problems.collect():
                 step()
-        self.problems.raise_all()
 
     def _readiness(self) -> tuple[HealthStatus, str]:
         state = self.lifecycle.state

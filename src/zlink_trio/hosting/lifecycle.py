@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from math import inf
+from typing import Any
 
 import attrs
 import trio
-
-log = logging.getLogger("zlink.runtime.host")
 
 
 class HostState(enum.StrEnum):
@@ -65,7 +64,6 @@ class Lifecycle:
 
     def enter(self, state: HostState) -> None:
         self.state = state
-        log.debug("host is %s", state)
         for watcher in self._watchers:
             watcher(state)
 
@@ -75,6 +73,19 @@ class Lifecycle:
             self.stop_timeout = timeout
             self.stop_requested.set()
 
+    async def unless_stopped(self, work: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+        """Do ``work``, but cancel it if a stop is asked for."""
+
+        async def cancel_on_stop() -> None:
+            await self.stop_requested.wait()
+            nursery.cancel_scope.cancel()
+
+        with unwrapped():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(cancel_on_stop)
+                await work(*arguments)
+                nursery.cancel_scope.cancel()
+
     def mark_forced(self, reason: ForceReason) -> None:
         """Record that the stop is not clean. The first reason stands."""
         if not self.result.forced:
@@ -83,3 +94,19 @@ class Lifecycle:
     def time_at(self, share: float) -> float:
         """When ``share`` of the time for draining has passed."""
         return self.drain_began + share * (self.deadline - self.drain_began)
+
+
+@contextlib.contextmanager
+def unwrapped() -> Iterator[None]:
+    """Take a lone error out of the group that the nursery in this block puts around it."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        cause = group.exceptions[0]
+        context = cause.__context__
+        try:
+            raise cause
+        finally:
+            cause.__context__ = context

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 from zlink_trio.contracts import ConfigurationError
@@ -24,6 +25,18 @@ class Problems:
         except ConfigurationError as error:
             for problem in error.problems:
                 self.add(f"{where}: {problem}" if where else problem)
+
+    def check_number(
+        self, name: str, value: object, *, least: float | None = None, whole: bool = False
+    ) -> bool:
+        """Whether ``value`` is a finite number above 0, or from ``least`` up. Notes it if not."""
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            in_range = value < math.inf and (value > 0 if least is None else value >= least)
+            if in_range and (isinstance(value, int) or not whole):
+                return True
+        bound = "above 0" if least is None else f"of at least {least:g}"
+        self.add(f"{name} must be a {'whole ' * whole}number {bound}, not {value!r}")
+        return False
 
     def raise_all(self) -> None:
         if self._found:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import trio
 
 from zlink_trio.contracts import InvalidOperation
 from zlink_trio.contracts.errors import sole_cause
+from zlink_trio.hosting.signatures import name_of
 
 log = logging.getLogger("zlink.services")
 
@@ -35,89 +37,161 @@ def needs_entering(cls: type) -> bool:
     return issubclass(cls, managers) and not issubclass(cls, _LOCKS)
 
 
+class Keeper:
+    """Owns the tasks that hold async context managers open, and the host's own scope."""
+
+    def __init__(self, on_failure: Callable[[str, BaseException], None]) -> None:
+        self.root = Scope(self)
+        self._on_failure = on_failure
+        self._nursery: trio.Nursery | None = None
+        self._held: dict[_Held, None] = {}
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        async with trio.open_nursery() as self._nursery:
+            try:
+                task_status.started()
+                await trio.sleep_forever()
+            finally:
+                self._nursery = None
+                # Scopes that a forced stop left open go first: they may be using the singletons.
+                for held in reversed(list(self._held)):
+                    if not held.vital:
+                        await held.leave(RuntimeError("cancelled"))
+                await self.root.aclose()
+
+    async def hold(self, manager: Any, *, vital: bool) -> _Held:
+        if self._nursery is None:
+            raise InvalidOperation("a service was asked for while its host was not running")
+        held = _Held(manager, vital)
+        self._held[held] = None
+        self._nursery.start_soon(self._keep, held, name=held.name)
+        try:
+            await held.settled.wait()
+        except BaseException as error:
+            await held.leave(error)
+            raise
+        if held.failure is not None:
+            raise held.failure
+        return held
+
+    async def _keep(self, held: _Held) -> None:
+        await held.run()
+        del self._held[held]
+        if held.vital and held.entered and held.failure and not held.leaving.is_set():
+            failure, held.failure = held.failure, None
+            self._on_failure(held.name, failure)
+
+
 class Scope:
     """Holds scoped services. ``aclose`` can be skipped while ``exits`` is ``None``."""
 
-    __slots__ = ("_nursery", "_vital", "closed", "exits", "instances")
+    __slots__ = ("_keeper", "closed", "exits", "instances")
 
-    def __init__(self, nursery: trio.Nursery, *, vital: bool = False) -> None:
-        self._nursery = nursery
-        self._vital = vital
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
         self.instances: dict[object, Any] = {}
-        self.exits: contextlib.AsyncExitStack | None = None
+        self.exits: list[Any] | None = None
         self.closed = False
 
     async def enter(self, manager: Any) -> Any:
         """Enter a context manager until the scope closes."""
+        if not isinstance(manager, contextlib.AbstractAsyncContextManager):
+            return self.enter_now(manager)
+        self._check_open()
+        held = await self._keeper.hold(manager, vital=self is self._keeper.root)
         if self.closed:
-            raise InvalidOperation("a service was asked for after its scope had closed")
-        if self.exits is None:
-            self.exits = contextlib.AsyncExitStack()
-        exits = self.exits
-        if isinstance(manager, contextlib.AbstractAsyncContextManager):
-            held = _Held(manager, self._vital)
-            value = await self._nursery.start(held.run)
-            exits.push_async_exit(held.leave)
-        else:
-            value = exits.enter_context(manager)
-        return manager if value is None else value
+            await held.leave(None)
+            self._check_open()
+        return self._push(held, manager, held.value)
+
+    def enter_now(self, manager: contextlib.AbstractContextManager[Any]) -> Any:
+        self._check_open()
+        return self._push(manager, manager, manager.__enter__())
 
     async def aclose(self, error: BaseException | None = None) -> None:
         """Leave what was entered, last first, even when cancelled.
 
-        Each context manager sees ``error``, so that a transaction can roll back, but cannot
-        swallow it. A failed clean-up is raised after the others have run.
+        Each context manager sees ``error``, or an earlier clean-up's failure, so that a transaction
+        can roll back. It cannot swallow either. The first failure is raised at the end, unless
+        there is an ``error`` for the caller to go on with; the others are logged.
         """
         self.closed = True
-        exits, self.exits = self.exits, None
-        if exits is not None:
-            if error is None:
-                await exits.aclose()
-            else:
-                await exits.__aexit__(type(error), error, error.__traceback__)
+        exits, self.exits = self.exits or [], None
+        failure: BaseException | None = None
+        for entered in reversed(exits):
+            cause = error or failure
+            try:
+                if isinstance(entered, _Held):
+                    await entered.leave(cause)
+                    if entered.failure is not None:
+                        raise entered.failure
+                elif cause is None:
+                    entered.__exit__(None, None, None)
+                else:
+                    entered.__exit__(type(cause), cause, cause.__traceback__)
+            except Exception as raised:
+                if cause is None:
+                    failure = raised
+                elif raised is not cause:
+                    log.error("a service's clean-up failed", exc_info=raised)
+        if failure is not None:
+            raise failure
+
+    def _push(self, entered: object, manager: object, value: object) -> object:
+        if self.exits is None:
+            self.exits = []
+        self.exits.append(entered)
+        return manager if value is None else value
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise InvalidOperation("a service was asked for after its scope had closed")
 
 
 class _Held:
     """An async context manager, entered and left in a task of its own so it may hold a nursery."""
 
     def __init__(self, manager: contextlib.AbstractAsyncContextManager[Any], vital: bool) -> None:
+        self.name = name_of(getattr(manager, "gen", type(manager)))
+        self.vital = vital
+        self.value: Any = None
+        self.entered = False
+        self.failure: BaseException | None = None
+        self.settled = trio.Event()
+        self.leaving = trio.Event()
         self._manager = manager
-        self._vital = vital
-        self._scope = trio.CancelScope()
-        self._leaving = trio.Event()
+        self._scope = trio.CancelScope(shield=True)
         self._left = trio.Event()
         self._cause: BaseException | None = None
-        self._failure: BaseException | None = None
 
-    async def run(self, task_status: trio.TaskStatus[Any]) -> None:
-        entered = False
+    async def run(self) -> None:
         try:
             with self._scope:
-                async with self._manager as value:
-                    entered = self._scope.shield = True
-                    task_status.started(value)
-                    await self._leaving.wait()
+                async with self._manager as self.value:
+                    self.entered = True
+                    self.settled.set()
+                    await self.leaving.wait()
                     if self._cause is not None:
                         raise self._cause
         except Exception as error:
-            if not entered or (self._vital and not self._leaving.is_set()):
-                raise
-            if sole_cause(error) is not self._cause:
-                self._failure = sole_cause(error)
+            if self._cause is None or sole_cause(error) is not sole_cause(self._cause):
+                self.failure = sole_cause(error)
         finally:
+            if not self.entered and self.failure is None:
+                self.failure = InvalidOperation(f"{self.name} was stopped while it was starting")
+            self.settled.set()
             self._left.set()
 
-    async def leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    async def leave(self, error: BaseException | None) -> None:
         if error is not None:
             # Cancelled belongs to the task that got it; raised here it would end the wrong scope.
             self._cause = error if isinstance(error, Exception) else RuntimeError("cancelled")
-        self._leaving.set()
-        self._scope.relative_deadline = CLEAN_UP_SECONDS
+        self.leaving.set()
+        if self.entered:
+            self._scope.deadline = trio.current_time() + CLEAN_UP_SECONDS
+        else:
+            self._scope.cancel()
         with trio.CancelScope(shield=True):
             await self._left.wait()
-        if self._scope.cancelled_caught:
-            log.warning(
-                "the clean-up of %r was cut off after %g s", self._manager, CLEAN_UP_SECONDS
-            )
-        if self._failure is not None:
-            raise self._failure
+        if self.entered and self._scope.cancelled_caught:
+            log.warning("the clean-up of %s was cut off after %g s", self.name, CLEAN_UP_SECONDS)

@@ -38,6 +38,12 @@ def name_of(thing: Any) -> str:
     return str(getattr(thing, "__qualname__", None) or repr(thing)).rpartition("<locals>.")[2]
 
 
+def is_async(function: Any) -> bool:
+    """Whether calling ``function`` gives a coroutine, seen through decorators and partials."""
+    candidates = (function, inspect.unwrap(function), type(function).__call__)
+    return any(map(inspect.iscoroutinefunction, candidates))
+
+
 def read_signature(target: Callable[..., Any], *, skip_self: bool = False) -> Signature:
     """Resolve the annotations of a function or of a class's constructor."""
     try:
@@ -75,7 +81,7 @@ def _hints(target: Any) -> dict[str, Any]:
         function = type(function).__call__
     try:
         return typing.get_type_hints(function, include_extras=True)
-    except NameError as error:
+    except (NameError, AttributeError, SyntaxError, TypeError) as error:
         raise ConfigurationError(
             f"{name_of(target)}: cannot resolve an annotation ({error}); define or import that "
             "type at module level, outside any TYPE_CHECKING block"

@@ -1,6 +1,6 @@
 """The service tree: start in order, drain, then tear down in reverse.
 
-Each started service sits in a shielded scope. A plain cancel would stop siblings in any order, so
+Each service sits in a shielded scope. A plain cancel would stop siblings in any order, so
 cancellation reaches only the coordinator, which passes it on one service at a time.
 """
 
@@ -13,10 +13,13 @@ from typing import Any, Protocol
 import attrs
 import trio
 
+from zlink_trio.contracts import InvalidOperation
 from zlink_trio.contracts.errors import sole_cause
 from zlink_trio.hosting.lifecycle import ForceReason, HostState, Lifecycle
 
 log = logging.getLogger("zlink.runtime.host")
+
+PATIENCE = 10.0  # Seconds after which a service that is slow to start or to end is named.
 
 
 class HostedService(Protocol):
@@ -50,13 +53,25 @@ _SHARES = {Stage.MONITORING: 0.4, Stage.EDGE: 0.4, Stage.USER: 0.4, Stage.OBJECT
 
 @attrs.define
 class _Entry:
+    """One service, and the ``task_status`` that it is given.
+
+    ``nursery.start`` will not do: a task that reports itself ready just as its starter is cancelled
+    stays under the starter, where a shielded one would never end.
+    """
+
     stage: Stage
     name: str
     service: Any
-    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    scope: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
+    settled: trio.Event = attrs.Factory(trio.Event)
+    drained: trio.Event = attrs.Factory(trio.Event)
     ended: trio.Event = attrs.Factory(trio.Event)
-    started: bool = False
+    ready: bool = False
     draining: bool = False
+
+    def started(self, value: object = None) -> None:
+        self.ready = True
+        self.settled.set()
 
 
 class ServiceTree:
@@ -65,6 +80,7 @@ class ServiceTree:
         self._timeout = shutdown_timeout
         self._delay = drain_delay
         self._entries: list[_Entry] = []
+        self._launched: list[_Entry] = []
         self._drain_scope = trio.CancelScope()
         self.crash: BaseException | None = None
 
@@ -77,60 +93,71 @@ class ServiceTree:
         self._lifecycle.request_stop()
         self._drain_scope.cancel()
 
+    def fail(self, name: str, error: BaseException) -> None:
+        """A service broke. The others still drain, so that it loses no room."""
+        if self.crash is not None or self._lifecycle.state is not HostState.PREPARING:
+            log.error("service %s failed", name, exc_info=error)  # A failed start raises instead.
+        self.crash = self.crash or error
+        self._lifecycle.mark_forced(ForceReason.SERVICE_FAILED)
+        self._lifecycle.request_stop()
+
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Serve until stopped. A failed start unwinds, and raises its cause."""
         lifecycle = self._lifecycle
-        self._entries.sort(key=lambda entry: entry.stage)
+        failed_start = None
         async with trio.open_nursery() as nursery:
             try:
-                if await self._start(nursery):
-                    lifecycle.enter(HostState.SERVING)
-                elif self.crash is not None:
-                    raise self.crash
-                task_status.started()
-                await lifecycle.stop_requested.wait()
-                await self._drain()
-            except trio.Cancelled:
+                await lifecycle.unless_stopped(self._start, nursery)
+                if (failed_start := self.crash) is None:
+                    if not lifecycle.stop_requested.is_set():
+                        lifecycle.enter(HostState.SERVING)
+                    task_status.started()
+                    await lifecycle.stop_requested.wait()
+                    await self._drain()
+            except BaseException:
                 lifecycle.mark_forced(ForceReason.INTERRUPTED)
+                lifecycle.request_stop()
                 raise
             finally:
                 with trio.CancelScope(shield=True):
-                    for entry in reversed(self._entries):
-                        if entry.started:
-                            entry.scope.cancel()
-                            await entry.ended.wait()
+                    for entry in reversed(self._launched):
+                        await self._tear_down(entry)
+        if failed_start is not None:
+            raise failed_start
 
-    async def _start(self, nursery: trio.Nursery) -> bool:
-        """Start every service, unless a stop is asked for first."""
+    async def _start(self, nursery: trio.Nursery) -> None:
+        for entry in sorted(self._entries, key=lambda entry: entry.stage):
+            if self._lifecycle.stop_requested.is_set():
+                return
+            self._launched.append(entry)
+            nursery.start_soon(self._run_service, entry, name=entry.name)
+            if not await _in_good_time(entry.settled):
+                log.warning("%s has not called task_status.started() yet", entry.name)
+                await entry.settled.wait()
 
-        async def abort_on_stop() -> None:
-            await self._lifecycle.stop_requested.wait()
-            starting.cancel_scope.cancel()
-
-        async with trio.open_nursery() as starting:
-            starting.start_soon(abort_on_stop)
-            for entry in self._entries:
-                await nursery.start(self._run_service, entry, name=entry.name)
-                entry.started = entry.scope.shield = True
-            starting.cancel_scope.cancel()
-        return not self._lifecycle.stop_requested.is_set()
-
-    async def _run_service(self, entry: _Entry, task_status: trio.TaskStatus[None]) -> None:
+    async def _run_service(self, entry: _Entry) -> None:
         try:
             with entry.scope:
-                await entry.service.run(task_status=task_status)
+                await entry.service.run(task_status=entry)
+                if not entry.ready:
+                    raise InvalidOperation(
+                        f"{entry.name}.run returned without calling task_status.started()"
+                    )
         except Exception as error:
-            if not entry.started:
-                raise
-            log.error("hosted service %s failed", entry.name, exc_info=sole_cause(error))
             if entry.scope.cancel_called:
+                log.error("service %s failed to close", entry.name, exc_info=sole_cause(error))
                 self._lifecycle.mark_forced(ForceReason.TEARDOWN_FAILED)
             else:
-                # The others still drain, so that one broken service loses no room.
-                self.crash = self.crash or sole_cause(error)
-                self._lifecycle.mark_forced(ForceReason.SERVICE_FAILED)
-                self._lifecycle.request_stop()
+                self.fail(entry.name, sole_cause(error))
         finally:
+            entry.settled.set()
             entry.ended.set()
+
+    async def _tear_down(self, entry: _Entry) -> None:
+        entry.scope.cancel()
+        if not await _in_good_time(entry.ended):
+            log.warning("%s has not ended though cancelled; closing the others", entry.name)
+            self._lifecycle.mark_forced(ForceReason.TEARDOWN_FAILED)
 
     async def _drain(self) -> None:
         lifecycle = self._lifecycle
@@ -138,34 +165,42 @@ class ServiceTree:
         delay = min(self._delay, timeout / 2) if lifecycle.state is not HostState.PREPARING else 0
         lifecycle.drain_began = trio.current_time() + delay
         lifecycle.deadline = self._drain_scope.deadline = trio.current_time() + timeout
+        for entry in self._launched:
+            if not entry.ready:  # The stop came while it was starting.
+                await self._tear_down(entry)
         lifecycle.enter(HostState.DRAINING)
-        running = [e for e in self._entries if e.started and hasattr(e.service, "drain")]
+        running = [e for e in self._launched if e.ready and hasattr(e.service, "drain")]
         with self._drain_scope:
             await trio.sleep_until(lifecycle.drain_began)
             async with trio.open_nursery() as nursery:
                 for stage in reversed(Stage):
                     entries = [entry for entry in reversed(running) if entry.stage is stage]
                     # Every listener closes its intake at once; other services go one by one.
-                    steps = [entries] if stage is Stage.EDGE else [[e] for e in entries]
-                    for step in steps:
-                        done = [await nursery.start(self._drain_service, e) for e in step]
+                    for step in [entries] if stage is Stage.EDGE else [[e] for e in entries]:
+                        for entry in step:
+                            await nursery.start(self._drain_service, entry)
                         with trio.move_on_at(lifecycle.time_at(_SHARES.get(stage, 0.95))):
-                            for event in done:
-                                await event.wait()
+                            for entry in step:
+                                await entry.drained.wait()
         if self._drain_scope.cancelled_caught:
             lifecycle.mark_forced(ForceReason.DEADLINE_EXCEEDED)
             stuck = ", ".join(entry.name for entry in running if entry.draining)
             log.warning("forcing the stop; still at work: %s", stuck or "nothing")
 
-    async def _drain_service(self, entry: _Entry, task_status: trio.TaskStatus[trio.Event]) -> None:
-        done = trio.Event()
-        task_status.started(done)
+    async def _drain_service(self, entry: _Entry, task_status: trio.TaskStatus[None]) -> None:
+        task_status.started()
         entry.draining = True
         try:
             if not entry.ended.is_set():
                 await entry.service.drain()
         except Exception as error:
-            log.error("hosted service %s failed to drain", entry.name, exc_info=sole_cause(error))
+            log.error("service %s failed to drain", entry.name, exc_info=sole_cause(error))
             self._lifecycle.mark_forced(ForceReason.TEARDOWN_FAILED)
         entry.draining = False
-        done.set()
+        entry.drained.set()
+
+
+async def _in_good_time(event: trio.Event) -> bool:
+    with trio.move_on_after(PATIENCE):
+        await event.wait()
+    return event.is_set()

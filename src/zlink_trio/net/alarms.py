@@ -7,6 +7,7 @@ later costs one assignment: it stays in its old slot, and is filed again when th
 from __future__ import annotations
 
 import heapq
+import itertools
 import logging
 from math import inf
 
@@ -57,7 +58,7 @@ class Alarms:
     def _file(self, alarm: Alarm) -> None:
         if alarm._slot != inf:
             self._slots[alarm._slot].pop(alarm, None)
-        slot = alarm._slot = alarm.deadline * _SLOTS_PER_SECOND // 1 + 1
+        slot = alarm._slot = max(alarm.deadline, 0) * _SLOTS_PER_SECOND // 1 + 1
         if slot not in self._slots:
             self._slots[slot] = {}
             heapq.heappush(self._order, slot)
@@ -84,14 +85,20 @@ class Alarms:
                 continue
             if not budget:
                 return
-            budget -= 1
-            alarm, _ = due.popitem()
-            alarm._slot = inf
-            if alarm.deadline * _SLOTS_PER_SECOND >= slot:
-                alarm.set(alarm.deadline)
-                continue
-            alarm.deadline = inf
-            try:
-                alarm.ring()
-            except Exception:
-                log.exception("a timeout's action failed")
+            for alarm in list(itertools.islice(due, budget)):
+                budget -= 1
+                if alarm in due:  # An earlier ring may have cleared it.
+                    del due[alarm]
+                    _ring_or_refile(alarm, slot)
+
+
+def _ring_or_refile(alarm: Alarm, slot: float) -> None:
+    alarm._slot = inf
+    if alarm.deadline * _SLOTS_PER_SECOND >= slot:
+        alarm.set(alarm.deadline)
+        return
+    alarm.deadline = inf
+    try:
+        alarm.ring()
+    except Exception:
+        log.exception("a timeout's action failed")
