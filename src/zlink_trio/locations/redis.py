@@ -9,6 +9,7 @@ from importlib import resources
 from typing import Any, cast, final
 
 import trio
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from coredis.connection import TCPConnection, TCPLocation
 from coredis.exceptions import (
     AuthenticationFailureError,
@@ -109,6 +110,11 @@ class _Connection:
             return
         except RedisError as error:
             reason = _reason(error)
+        finally:
+            # coredis leaves these open when it cannot connect, and each warns when collected.
+            for part in vars(self._connection).values():
+                if isinstance(part, MemoryObjectReceiveStream | MemoryObjectSendStream):
+                    part.close()
         # Out here, so that the error does not carry the original, which may quote our password.
         raise LinkError(reason)
 
