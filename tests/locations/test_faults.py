@@ -401,7 +401,7 @@ def test_a_bad_url_names_the_remedy_and_not_the_password(url, remedy):
     assert SECRET not in "".join(traceback.format_exception(caught.value))
 
 
-async def test_an_open_cancelled_at_any_point_leaves_nothing_open(store_url):
+async def test_an_open_cancelled_at_any_point_leaves_nothing_open(store_url, caplog):
     async def cancel_after(passes, scope):
         for _ in range(passes):
             await trio.lowlevel.checkpoint()
@@ -419,4 +419,5 @@ async def test_an_open_cancelled_at_any_point_leaves_nothing_open(store_url):
             await use()
     gc.collect()
     assert len(os.listdir("/proc/self/fd")) <= before
+    assert caplog.records == []
     assert sqlite_processes(os.getpid()) == []

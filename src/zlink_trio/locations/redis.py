@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import ssl
 from collections.abc import Callable
+from contextvars import ContextVar
 from importlib import resources
 from typing import Any, cast, final
 
@@ -35,6 +37,11 @@ from zlink_trio.locations.batching import (
 
 _SCRIPT = resources.files(__package__).joinpath("redis_batch.lua").read_bytes()
 _REMEDY = "or pass trust_persistence=True to add_location_store()"
+
+# coredis logs a traceback for each attempt to connect, where we report an outage once. This mutes
+# it in the tasks of our connections, and nowhere else.
+_OURS = ContextVar("zlink_redis_connection", default=False)
+logging.getLogger("coredis").addFilter(lambda record: not _OURS.get())
 
 
 @final
@@ -104,6 +111,7 @@ class _Connection:
         return self._connection.usable and not self._demoted
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        _OURS.set(True)
         # coredis raises only if it cannot connect. When a connection is lost later, it returns.
         try:
             await self._connection.run(task_status=cast(Any, task_status))
@@ -115,6 +123,8 @@ class _Connection:
             for part in vars(self._connection).values():
                 if isinstance(part, MemoryObjectReceiveStream | MemoryObjectSendStream):
                     part.close()
+        # It reports a cancelled handshake as a failed one.
+        await trio.lowlevel.checkpoint_if_cancelled()
         # Out here, so that the error does not carry the original, which may quote our password.
         raise LinkError(reason)
 
