@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import math
 import traceback
 from collections.abc import Mapping
@@ -14,6 +16,9 @@ from zlink_trio.codecs.shapes import INT_RANGE, MAX_INT, MIN_INT, Record
 from zlink_trio.contracts.errors import FrameworkError
 
 TOO_DEEP = "nested too deeply, or contains itself"
+MAX_SAME_HASH = 128
+
+_SCALARS = frozenset({str, int, bool, type(None)})
 
 
 def as_float(value: object) -> float:
@@ -33,33 +38,41 @@ def not_int(value: object) -> str:
     return INT_RANGE if oversized else "expected int"
 
 
+def spread(items: list[Any]) -> None:
+    """Refuse keys that would take quadratic time to put in a set or dict."""
+    if len(items) > MAX_SAME_HASH:
+        with contextlib.suppress(TypeError):  # Building the set names an unhashable item.
+            if max(collections.Counter(map(hash, items)).values()) > MAX_SAME_HASH:
+                raise Invalid(f"more than {MAX_SAME_HASH} items are equal or have the same hash")
+
+
 def plain_copy(value: Any) -> Any:
     """A copy of untyped data, which must hold only what JSON can."""
     kind = type(value)
-    if kind is str or kind is int or kind is bool or value is None:
+    if kind in _SCALARS or (kind is float and not value - value):
         return value
-    if isinstance(value, float):
-        return as_float(value)
-    if isinstance(value, list | tuple):
+    if kind is not dict and isinstance(value, (list, tuple)):
         items: list[Any] = []
         try:
             for item in value:
-                items.append(plain_copy(item))
+                items.append(item if type(item) in _SCALARS else plain_copy(item))
         except Invalid as error:
             error.within(len(items))
             raise
         return items
-    if isinstance(value, Mapping):
+    if kind is dict or isinstance(value, Mapping):
         entries = {}
         for key, item in value.items():
             if not isinstance(key, str):
                 raise Invalid("expected keys that are str")
             try:
-                entries[key] = plain_copy(item)
+                entries[key] = item if type(item) in _SCALARS else plain_copy(item)
             except Invalid as error:
                 error.within(Key(key))
                 raise
         return entries
+    if isinstance(value, float):
+        return as_float(value)
     if isinstance(value, str | int):
         return value
     raise Invalid("expected plain JSON data: declare the value's type in place of Any")

@@ -40,7 +40,7 @@ _COLLECTIONS: dict[Any, type] = {
 }
 _MAPPINGS: dict[Any, type] = {
     **dict.fromkeys((dict, abc.Mapping, abc.MutableMapping), dict),
-    collections.OrderedDict: collections.OrderedDict,
+    **{cls: cls for cls in (collections.OrderedDict, collections.Counter, collections.defaultdict)},
 }
 
 Conversions = abc.Mapping[Any, Converted]
@@ -93,8 +93,7 @@ class _Describer:
         if origin in _COLLECTIONS:
             return self._items(tp, _COLLECTIONS[origin], args[0] if args else Any, where)
         if origin in _MAPPINGS:
-            key, value = args or (str, Any)
-            return Entries(_MAPPINGS[origin], self._key(key, where), self.shape(value, where))
+            return self._entries(tp, _MAPPINGS[origin], args, where)
         if has_fields(tp):
             return self._record(tp, origin)
         if isinstance(tp, type) and issubclass(tp, enum.Flag):
@@ -132,8 +131,8 @@ class _Describer:
             outer, self._expanding = self._expanding, []
             for field in fields_of(tp):
                 shape = self.shape(field.type, f"{cls.__name__}.{field.name}: ")
-                if isinstance(shape, Items) and shape.cls is collections.deque and field.factory:
-                    shape.maxlen = getattr(field.factory(), "maxlen", None)
+                if field.factory:
+                    _follow_default(shape, field.factory)
                 record.fields.append((field, shape))
             self._expanding = outer
         return self._records[tp]
@@ -148,6 +147,12 @@ class _Describer:
         shape = Items(cls, self.shape(item, where))
         if cls in (set, frozenset) and not _is_hashable(shape.item):
             _refuse(where, tp, "its items must be hashable: use a list, or frozen items")
+        return shape
+
+    def _entries(self, tp: Any, cls: type, args: tuple[Any, ...], where: str) -> Entries:
+        key, value = (*args, int)[:2] if args else (str, Any)  # Counter names only its key.
+        shape = Entries(cls, self._key(key, where), self.shape(value, where))
+        self.checks.append(functools.partial(_check_entries, shape, tp, where))
         return shape
 
     def _key(self, tp: Any, where: str) -> Shape:
@@ -170,6 +175,20 @@ class _Describer:
         union = OneOf(tuple(members))
         self.checks.append(functools.partial(_check_union, union, tp, where))
         return union
+
+
+def _follow_default(shape: Shape, factory: abc.Callable[[], Any]) -> None:
+    """Rebuild a collection with the behaviour of its field's default, which no annotation states."""
+    if isinstance(shape, Items) and shape.cls in (list, collections.deque):
+        if isinstance(default := factory(), collections.deque):
+            shape.cls, shape.maxlen = collections.deque, default.maxlen
+    elif isinstance(shape, Entries) and type(default := factory()) in _MAPPINGS:
+        shape.cls, shape.default_factory = type(default), getattr(default, "default_factory", None)
+
+
+def _check_entries(shape: Entries, tp: Any, where: str) -> None:
+    if shape.cls is collections.defaultdict and shape.default_factory is None:
+        _refuse(where, tp, "make it a field with a factory, such as lambda: defaultdict(list)")
 
 
 def _check_union(union: OneOf, tp: Any, where: str) -> None:

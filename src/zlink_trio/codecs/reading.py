@@ -7,6 +7,7 @@ import inspect
 from zlink_trio.codecs import checks
 from zlink_trio.codecs.construction import assemble, can_assemble
 from zlink_trio.codecs.fields import is_typed_dict
+from zlink_trio.codecs.scalars import INT_AS_TEXT
 from zlink_trio.codecs.shapes import (
     Anything,
     Choice,
@@ -23,6 +24,11 @@ from zlink_trio.codecs.shapes import (
 )
 from zlink_trio.codecs.source import Generator, Path
 from zlink_trio.codecs.unions import branches
+
+
+def _can_collide(shape: Shape) -> bool:
+    """Whether a sender could pick many values with one hash, as among UUIDs or tuples."""
+    return not (isinstance(shape, Plain | Choice) or shape is INT_AS_TEXT)
 
 
 class Reader(Generator):
@@ -46,9 +52,16 @@ class Reader(Generator):
                 return self._choice(shape, value, path)
             case Items():
                 self._expect(shape, value, path)
-                return self._collect(shape, value, self.each_item(shape, value, path), path)
+                items = self.each_item(shape, value, path)
+                if shape.cls in (set, frozenset) and _can_collide(shape.item):
+                    self.call(self.constant(checks.spread), items, path)
+                return self._collect(shape, value, items, path)
             case Entries():
                 self._expect(shape, value, path)
+                if _can_collide(shape.key):
+                    with self.block(f"if len({value}) > {checks.MAX_SAME_HASH}"):
+                        keys = self.each_item(Items(list, shape.key), value, path)
+                        self.call(self.constant(checks.spread), keys, path)
                 return self._collect(shape, value, self.each_entry(shape, value, path), path)
             case Row():
                 misfit = f"type({value}) is not list or len({value}) != {len(shape.items)}"
@@ -94,6 +107,8 @@ class Reader(Generator):
         if isinstance(shape, Items) and (maxlen := shape.maxlen) is not None:
             self.refuse_if(f"len({result}) > {maxlen}", f"expected at most {maxlen} items", path)
             result += f", {maxlen}"
+        if isinstance(shape, Entries) and shape.default_factory:
+            result = f"{self.constant(shape.default_factory)}, {result}"
         build = f"{self.constant(shape.cls)}({result})"
         return self.attempt(build, "TypeError", "expected items that a set can hold", path)
 

@@ -42,6 +42,16 @@ def parse_float(text: str) -> float:
     return number
 
 
+def _write_decimal(value: decimal.Decimal) -> str:
+    return _matching(_NUMBER, str(value))
+
+
+def _read_decimal(text: str) -> decimal.Decimal:
+    value = decimal.Decimal(_matching(_NUMBER, text))
+    _write_decimal(value)  # Its exponent may be out of range only once it is normalized.
+    return value
+
+
 def _write_date(value: dt.date) -> str:
     if isinstance(value, dt.datetime):
         raise ValueError
@@ -107,8 +117,8 @@ STANDARD: dict[Any, Converted] = {
     ),
     decimal.Decimal: _text(
         (decimal.Decimal,),
-        lambda text: decimal.Decimal(_matching(_NUMBER, text)),
-        lambda value: _matching(_NUMBER, str(value)),
+        _read_decimal,
+        _write_decimal,
         "a finite decimal number as a string",
         format="decimal",
         pattern=f"^{_NUMBER.pattern}$",

@@ -74,6 +74,8 @@ class Entries:
     cls: type
     key: Shape
     value: Shape
+    default_factory: Callable[[], Any] | None = None
+    """Of a defaultdict. It comes from the field's default."""
 
 
 @attrs.define(eq=False)

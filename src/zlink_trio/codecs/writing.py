@@ -94,7 +94,7 @@ class Writer(Generator):
             case Items() if shape.cls in _SETS:
                 classes = (shape.cls, abc.Set)
             case Items() | Row():
-                classes = (shape.cls, list, tuple, collections.deque, range)
+                classes = (shape.cls, list, tuple)
             case Record() if not is_typed_dict(shape.cls):
                 # A subclass would lose its class and its own fields on the way.
                 return f"type({value}) is {self.constant(shape.cls)}"

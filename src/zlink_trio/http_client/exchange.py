@@ -11,6 +11,7 @@ import httpx
 import trio
 
 from zlink_trio.contracts import CapacityExceeded, ProtocolError, Unavailable
+from zlink_trio.contracts.origin import current_origin
 from zlink_trio.http_client.replies import Call, Download, HttpReply
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE", "TRACE"})
@@ -54,6 +55,9 @@ class Exchange:
     @contextlib.asynccontextmanager
     async def open(self, request: httpx.Request, call: Call) -> AsyncIterator[Download]:
         """The final response, with its body unread."""
+        origin = current_origin.get()
+        if origin is not None and origin.gated:
+            await origin.commit()
         # Calls queue here because httpx's pool scans all its waiters at every change.
         if not self.slots.value and self.slots.statistics().tasks_waiting >= self.max_waiting:
             raise call.error(CapacityExceeded, "too many HTTP calls are waiting for a connection")

@@ -76,8 +76,15 @@ class Call:
             raise self.error(DeadlineExceeded, "an HTTP call timed out")
 
     def error(self, kind: type[Kind], message: str, cause: Exception | None = None) -> Kind:
-        detail = f"{self.label}: {cause!r}" if cause else self.label
+        detail = f"{self.label}: {_innermost(cause)!r}" if cause else self.label
         return kind(message, detail=detail, may_have_run=self.may_have_run)
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """httpx often wraps the error that says what happened in one that says nothing."""
+    while not str(error) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return error
 
 
 class Download:

@@ -1,0 +1,286 @@
+"""Every way to declare a class gives the instance that its constructor would."""
+
+import collections
+import copy
+import dataclasses
+import datetime as dt
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Annotated
+
+import attrs
+import pytest
+
+import zlink_trio as zl
+from zlink_trio.codecs.fields import fields_of
+from zlink_trio.codecs.text import from_text
+
+DECORATORS = [
+    attrs.define,
+    attrs.frozen,
+    attrs.define(slots=False),
+    attrs.frozen(slots=False),
+    attrs.frozen(kw_only=True),
+    attrs.frozen(cache_hash=True),
+    attrs.frozen(cache_hash=True, slots=False),
+    dataclasses.dataclass,
+    dataclasses.dataclass(frozen=True),
+    dataclasses.dataclass(slots=True),
+    dataclasses.dataclass(frozen=True, slots=True, kw_only=True),
+]
+
+
+def decode(tp, text):
+    return zl.Codecs().json(tp).decode(text.encode())
+
+
+@pytest.mark.parametrize("base", [object, zl.Request[int]])
+@pytest.mark.parametrize("decorate", DECORATORS)
+def test_a_decoded_instance_is_like_a_constructed_one(decorate, base):
+    @decorate
+    class Parent(base):
+        a: int
+
+    @decorate
+    class Child(Parent):
+        b: str = "default"
+
+    for cls in (Parent, Child):
+        built, read = cls(a=1), decode(cls, '{"a":1}')
+        assert type(read) is cls
+        assert read == built == copy.deepcopy(read)
+        assert getattr(read, "__dict__", None) == getattr(built, "__dict__", None)
+        if cls.__hash__:
+            assert hash(read) == hash(built)
+            with pytest.raises(AttributeError):
+                read.a = 2
+    assert all(sub.__name__ == "Child" for sub in Parent.__subclasses__())
+
+
+def test_a_frozen_instance_keeps_weak_references_and_cached_properties():
+    @attrs.frozen
+    class Square:
+        side: int
+
+        @functools.cached_property
+        def area(self):
+            return self.side**2
+
+    square = decode(Square, '{"side":3}')
+    assert (square.area, weakref.ref(square)()) == (9, square)
+
+
+def test_factories_give_each_instance_its_own_default():
+    @attrs.frozen
+    class Own:
+        items: list[int] = attrs.Factory(list)
+
+    @attrs.frozen
+    class Derived:
+        a: int = 2
+        b: int = attrs.Factory(lambda self: self.a * 2, takes_self=True)
+
+    own = zl.Codecs().json(Own)
+    assert own.decode(b"{}").items is not own.decode(b"{}").items
+    assert decode(Derived, "{}") == Derived(2, 4)
+
+
+def test_a_class_s_own_code_runs():
+    @dataclasses.dataclass
+    class Span:
+        start: int
+        end: int
+
+        def __post_init__(self):
+            if self.end < self.start:
+                raise ValueError("it ends before it starts")
+
+    @attrs.define(init=False)
+    class Doubled:
+        n: int
+
+        def __init__(self, n):
+            self.__attrs_init__(n * 2)
+
+    @dataclasses.dataclass
+    class Watched:
+        n: int
+
+        def __setattr__(self, name, value):
+            super().__setattr__(name, abs(value))
+
+    with pytest.raises(zl.ProtocolError, match=r"^\[0\]: it ends before it starts$"):
+        decode(list[Span], '[{"start":2,"end":1}]')
+    assert decode(Doubled, '{"n":1}').n == 2
+    assert decode(Watched, '{"n":-1}').n == 1
+
+
+def test_converters_and_validators_name_their_field():
+    def code(text):
+        return f"{int(text):03}"
+
+    @zl.packet(naming="camel")
+    @attrs.define
+    class Form:
+        area_code: str = attrs.field(default="1", converter=code)
+        user_name: str = attrs.field(default="a")
+
+        @user_name.validator
+        def _check(self, attribute, value):
+            if value == "root":
+                raise zl.Rejected("taken")
+            if not value:
+                raise KeyError("/etc/secret")
+
+    assert decode(Form, '{"areaCode":"7"}').area_code == "007"
+    with pytest.raises(zl.ProtocolError, match=r"^areaCode: invalid literal"):
+        decode(Form, '{"areaCode":"x"}')
+    with pytest.raises(zl.ProtocolError, match=r"^userName: is not valid$"):
+        decode(Form, '{"userName":""}')
+    with pytest.raises(zl.Rejected, match="taken"):
+        decode(Form, '{"userName":"root"}')
+
+
+def test_private_and_init_false_fields_travel():
+    @attrs.define
+    class State:
+        _secret: int
+        log: list[str] = attrs.field(init=False, factory=list)
+
+    state = State(1)
+    state.log.append("a")
+    own = zl.Codecs().json(State)
+    assert own.encode(state) == b'{"secret":1,"log":["a"]}'
+    assert own.decode(own.encode(state)) == state
+    assert own.decode(b'{"secret":1}') == State(1)
+    described = [(f.name, f.wire_name, f.type, f.required) for f in fields_of(State)]
+    assert described == [("_secret", "secret", int, True), ("log", "log", list[str], False)]
+
+
+def test_a_bounded_deque_is_not_written_without_its_bound():
+    own = zl.Codecs().json(collections.deque[int])
+    with pytest.raises(zl.ProtocolError, match="maxlen"):
+        own.encode(collections.deque([1], maxlen=3))
+
+
+def test_a_field_s_default_factory_gives_a_deque_its_bound():
+    @attrs.define
+    class Chat:
+        lines: collections.deque[int] = attrs.Factory(lambda: collections.deque(maxlen=2))
+
+    own = zl.Codecs().json(Chat)
+    chat = own.decode(own.encode(Chat(collections.deque([1, 2], maxlen=2))))
+    chat.lines.append(3)
+    assert list(chat.lines) == [2, 3]
+    with pytest.raises(zl.ProtocolError, match="lines: expected at most 2 items"):
+        own.decode(b'{"lines":[1,2,3]}')
+
+
+def test_a_local_class_may_name_itself():
+    @attrs.frozen
+    class Link:
+        next: "Link | None" = None
+        note: Annotated[str, ["unhashable"]] = ""
+
+    assert decode(Link, '{"next":{}}') == Link(Link())
+
+
+@attrs.define
+class Left:
+    n: int = 0
+
+
+@attrs.define
+class Right:
+    n: int = 0
+
+
+@pytest.mark.parametrize(
+    ("tp", "advice"),
+    [
+        (complex, "add_type"),
+        (Callable[[], None], "add_type"),
+        (Left | Right, "cannot tell Left and Right apart"),
+        (str | dt.date, "several members travel as str"),
+        (list[int] | list[str], "several members travel as array"),
+        (dict[float, int], "a key must be"),
+        (set[Left], "must be hashable"),
+    ],
+)
+def test_a_type_that_cannot_travel_is_named_with_its_class_and_field(tp, advice):
+    holder = attrs.make_class("Holder", {"held": attrs.field(type=list[tp])})
+    with pytest.raises(zl.ConfigurationError, match=rf"^Holder\.held: .*{advice}"):
+        zl.Codecs().for_type(holder)
+
+
+def test_other_mistakes_in_a_class():
+    @attrs.define
+    class Unresolved:
+        a: "Missing"  # noqa: F821
+
+    @dataclasses.dataclass
+    class NeedsMore:
+        seed: dataclasses.InitVar[int]
+
+    @zl.packet(naming="camel")
+    @dataclasses.dataclass
+    class Clash:
+        a_b: int
+        aB: int
+
+    for cls, words in [
+        (Unresolved, "Unresolved.*Missing"),
+        (NeedsMore, "'seed'"),
+        (Clash, "both spelled 'aB'"),
+        (attrs.make_class("Bare", ["a"]), "Bare.a has no type"),
+    ]:
+        with pytest.raises(zl.ConfigurationError, match=words):
+            zl.Codecs().for_type(cls)
+
+
+@pytest.mark.parametrize(
+    ("tp", "texts", "data"),
+    [
+        (int, ["1", "-02"], -2),
+        (float, ["1e3"], 1000.0),
+        (bool, ["TRUE"], True),
+        (bool, ["0"], False),
+        (int | None, [""], None),
+        (str | None, ["null"], "null"),
+        (dt.date | None, [""], None),
+        (int | str, ["x"], "x"),
+        (zl.Int64, ["5"], "5"),
+        (set[int] | None, ["1", "2"], [1, 2]),
+        (tuple[int, str], ["1", "2"], [1, "2"]),
+    ],
+)
+def test_text_becomes_the_data_of_its_type(tp, texts, data):
+    assert repr(from_text(tp)(texts)) == repr(data)
+
+
+@pytest.mark.parametrize(
+    ("tp", "text"),
+    [(int, "1.0"), (int, "1_0"), (int, "9" * 30), (float, "nan"), (float, "1e999"), (bool, "2")],
+)
+def test_bad_text_is_refused(tp, text):
+    with pytest.raises(zl.ProtocolError, match=f"expected {tp.__name__}"):
+        from_text(tp)([text])
+
+
+def test_a_class_has_no_text_form():
+    with pytest.raises(zl.ConfigurationError, match="Left cannot be written as text"):
+        from_text(Left)
+
+
+def test_a_mapping_keeps_the_behaviour_of_its_field_s_default():
+    @attrs.define
+    class Tally:
+        seen: dict[str, list[int]] = attrs.Factory(lambda: collections.defaultdict(list))
+        votes: collections.Counter[str] = attrs.Factory(collections.Counter)
+
+    tally = decode(Tally, '{"seen":{"a":[1]},"votes":{"a":2}}')
+    assert (tally.seen["a"], tally.seen["b"]) == ([1], [])
+    assert (tally.votes["a"], tally.votes["b"]) == (2, 0)
+    with pytest.raises(zl.ConfigurationError, match="with a factory"):
+        zl.Codecs().json(collections.defaultdict[str, int])
