@@ -178,7 +178,7 @@ class _Describer:
 
 
 def _follow_default(shape: Shape, factory: abc.Callable[[], Any]) -> None:
-    """Rebuild a collection with the behaviour of its field's default, which no annotation states."""
+    """A collection comes back like its field's default: no annotation states a deque's bound."""
     if isinstance(shape, Items) and shape.cls in (list, collections.deque):
         if isinstance(default := factory(), collections.deque):
             shape.cls, shape.maxlen = collections.deque, default.maxlen
