@@ -12,7 +12,8 @@ import trio
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
 
 
-def _find_chromium():
+def require_chromium():
+    """The path of Chromium. Without it or playwright, the test is skipped."""
     pytest.importorskip("playwright.sync_api", reason="browser tests need playwright")
     return next(filter(None, map(shutil.which, _PROGRAMS)), None) or pytest.skip(
         "browser tests need Chromium on PATH"
@@ -43,7 +44,7 @@ class Browser:
 @contextlib.contextmanager
 def open_browser():
     """Gives a ``Browser``, and fails if a page had a fault. Skips the test without Chromium."""
-    program = _find_chromium()
+    program = require_chromium()
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=20_000)
@@ -57,7 +58,7 @@ def open_browser():
 
 async def in_browser(script):
     """Run ``script(browser)`` in a thread, while this loop goes on serving. Returns its result."""
-    _find_chromium()
+    require_chromium()
 
     def drive():
         with open_browser() as browser:
