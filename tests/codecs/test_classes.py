@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import datetime as dt
 import functools
+import gc
 import weakref
 from collections.abc import Callable
 from typing import Annotated
@@ -56,6 +57,35 @@ def test_a_decoded_instance_is_like_a_constructed_one(decorate, base):
             with pytest.raises(AttributeError):
                 read.a = 2
     assert all(sub.__name__ == "Child" for sub in Parent.__subclasses__())
+
+
+def test_a_base_that_registers_its_subclasses_sees_no_others():
+    seen = []
+
+    class Registered:
+        __slots__ = ()
+
+        def __init_subclass__(cls):
+            seen.append(cls.__name__)
+
+    @attrs.frozen
+    class Event(Registered):
+        n: int
+
+    assert decode(Event, '{"n":1}') == Event(1)
+    assert set(seen) == {"Event"}
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_large_message_leaves_the_collector_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        assert decode(list[int], str([1] * 50_000)) == [1] * 50_000
+        with pytest.raises(zl.ProtocolError, match=r"\[50000\]: expected int"):
+            decode(list[int], str([1] * 50_000 + [1.5]))
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 def test_a_frozen_instance_keeps_weak_references_and_cached_properties():

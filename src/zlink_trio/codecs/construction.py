@@ -16,7 +16,6 @@ import attrs
 
 from zlink_trio.codecs.shapes import Record
 from zlink_trio.codecs.source import Generator
-from zlink_trio.contracts.messages import Request
 
 _HOOKS = ("__attrs_pre_init__", "__attrs_post_init__", "__post_init__")
 
@@ -24,7 +23,7 @@ _HOOKS = ("__attrs_pre_init__", "__attrs_post_init__", "__post_init__")
 def can_assemble(record: Record) -> bool:
     """Whether ``assemble`` gives what the constructor would, validators aside."""
     return _only_stores(record) and (
-        _is_writable(record.cls) or _uses_dict(record) or _writable_twin(record.cls) is not None
+        _is_writable(record.cls) or _uses_dict(record) or _draft_class(record.cls) is not None
     )
 
 
@@ -32,7 +31,7 @@ def assemble(code: Generator, record: Record, values: Mapping[str, str]) -> str:
     """Emit the building of an instance from the variables in ``values``."""
     cls = record.cls
     if not _is_writable(cls) and not _uses_dict(record):
-        result = code.assign(f"{code.constant(_writable_twin(cls))}()")
+        result = code.assign(f"{code.constant(_draft_class(cls))}()")
         for name, value in (*values.items(), ("__class__", code.constant(cls))):
             code.line(f"{result}.{name} = {value}")
         return result
@@ -90,15 +89,11 @@ def _uses_dict(record: Record) -> bool:
 
 
 @functools.cache
-def _writable_twin(cls: type) -> type | None:
-    """A class with the layout of ``cls`` and no guard, whose instances can become ``cls``."""
-    base, slots = cls.__base__, vars(cls).get("__slots__")
-    # Any other base may keep track of its subclasses.
-    if slots is None or base not in (object, Request, Generic) or not _sets_directly(cls):
+def _draft_class(cls: type) -> type | None:
+    """A subclass without the guard against writing, whose instances can become ``cls``."""
+    # Not where anyone may be counting subclasses.
+    watched = any("__init_subclass__" in vars(b) for b in cls.__mro__ if b not in (object, Generic))
+    if watched or cls.__subclasses__() or not _sets_directly(cls):
         return None
-    try:
-        twin = type(cls.__name__, (base,), {"__slots__": slots})
-        twin().__class__ = cls
-    except TypeError:
-        return None
-    return twin
+    unguarded = {name: vars(object)[name] for name in ("__init__", "__setattr__", "__delattr__")}
+    return type(f"_{cls.__name__}Draft", (cls,), {"__slots__": (), **unguarded})

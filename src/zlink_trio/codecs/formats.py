@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import Any
 
 from zlink_trio.codecs.base import MSGPACK, PROTOBUF, RAW, Codec, Invalid, TypeCodec
 from zlink_trio.codecs.fields import type_name
-from zlink_trio.codecs.json import depth_checked, encoder
+from zlink_trio.codecs.json import LARGE, depth_checked, encoder, uncollected
 from zlink_trio.codecs.reading import Reader
 from zlink_trio.codecs.shapes import Shape
 from zlink_trio.contracts.errors import ConfigurationError, FrameworkError
@@ -41,6 +42,8 @@ def msgpack_codec(shape: Shape) -> TypeCodec[Any]:
     unpack = msgpack.unpackb
 
     def decode(payload: bytes) -> Any:
+        if len(payload) > LARGE and gc.isenabled():
+            return uncollected(decode, payload)
         try:
             data = unpack(payload)
         except (ValueError, OverflowError, msgpack.UnpackException) as error:

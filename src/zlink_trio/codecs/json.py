@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,20 @@ from zlink_trio.codecs.reading import Reader
 from zlink_trio.codecs.shapes import NoneType, Plain, Shape
 from zlink_trio.codecs.writing import Writer
 
+LARGE = 32 * 1024
+
+
+def uncollected(decode: Callable[[Any], T], message: Any) -> T:
+    """Decode a ``LARGE`` message with the cycle collector paused.
+
+    Decoding makes no cycles, and the collector would spend a third of the time looking for them.
+    """
+    gc.disable()
+    try:
+        return decode(message)
+    finally:
+        gc.enable()
+
 
 class JsonTypeCodec(TypeCodec[T]):
     """One type as JSON, with the halfway point exposed: plain data of dicts, lists and scalars."""
@@ -26,6 +41,8 @@ class JsonTypeCodec(TypeCodec[T]):
         may_be_empty = isinstance(shape, Plain) and shape.cls is NoneType
 
         def decode(payload: bytes) -> Any:
+            if len(payload) > LARGE and gc.isenabled():
+                return uncollected(decode, payload)
             try:
                 data = loads(payload)
             except orjson.JSONDecodeError:

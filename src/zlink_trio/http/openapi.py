@@ -15,7 +15,7 @@ import attrs
 import orjson
 
 from zlink_trio.codecs import Codecs
-from zlink_trio.codecs.base import JSON
+from zlink_trio.codecs.base import JSON, RAW
 from zlink_trio.codecs.fields import Field
 from zlink_trio.codecs.shapes import NoneType, Record, Shape, present
 from zlink_trio.codecs.text import text_parser
@@ -115,13 +115,16 @@ class _Document:
         empty = {"204": {"description": "Done, with nothing to return."}}
         if reply in (None, NoneType):
             return empty
+        if reply is bytes:
+            return {"200": {"description": "Success.", "content": {RAW: {}}}}
         shape = self._codecs.json(reply).shape
         content = {JSON: {"schema": self._schemas.of(present(shape))}}
         success: Schema = {"200": {"description": "Success.", "content": content}}
         return success if present(shape) is shape else success | empty
 
     def _input(self, operation: Operation, template: str) -> Schema:
-        shape = None if operation.message is None else self._codecs.json(operation.message).shape
+        is_typed = operation.message not in (None, bytes)
+        shape = self._codecs.json(operation.message).shape if is_typed else None
         fields = list(shape.fields) if isinstance(shape, Record) else []
         parameters = []
         for own, shown in zip(*map(_placeholders, (operation.template, template)), strict=True):
@@ -153,7 +156,7 @@ class _Document:
     ) -> Schema | None:
         if shape is None:
             is_raw = operation.reply is UNDECLARED and operation.method not in _WITHOUT_BODY
-            return {"content": {"application/octet-stream": {}}} if is_raw else None
+            return {"content": {RAW: {}}} if is_raw or operation.message is bytes else None
         required = True
         if isinstance(shape, Record):
             if not fields:
