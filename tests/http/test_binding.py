@@ -177,7 +177,10 @@ async def test_head_answers_as_get_does_without_the_body(web_server):
         for target in ["/games/a", "/absent"]:
             head = await client.ask(request(f"HEAD {target}"), head_only=True)
             whole = await client.ask(request(f"GET {target}"))
-            assert (head.status, int(head.headers["content-length"])) == (whole.status, len(whole.body))
+            assert (head.status, int(head.headers["content-length"])) == (
+                whole.status,
+                len(whole.body),
+            )
 
 
 @given(st.lists(st.sampled_from(["a", "b", "=", "&", "+", "%", "%20", "%26", "%3D", "%2B", ";"])))

@@ -114,7 +114,9 @@ async def test_every_handler_shape(web_server, asynchronous, as_class):
             reply = await web.client.post(
                 f"/{shape.__name__}?q=7", json={"name": "n"}, headers={"X-Probe": "p"}
             )
-            assert (reply.status_code, reply.content, reply.headers.get("x-seen")) == expected, shape
+            assert (reply.status_code, reply.content, reply.headers.get("x-seen")) == expected, (
+                shape
+            )
 
 
 class Greeter:
@@ -220,7 +222,10 @@ async def test_what_a_handler_may_return(web_server):
             reply = await web.client.get(path)
             assert (reply.status_code, reply.text) == (status, text), path
         reply = await web.client.post("/blob", content=b"\x01\x02")
-    assert (reply.content, reply.headers["content-type"]) == (b"\x02\x01", "application/octet-stream")
+    assert (reply.content, reply.headers["content-type"]) == (
+        b"\x02\x01",
+        "application/octet-stream",
+    )
 
 
 async def test_error_kinds_map_to_statuses(web_server):

@@ -74,7 +74,9 @@ BEFORE = ["outer before", "auth before", "inner before"]
         ("banned", "/1", 403, BEFORE[:2], "Rejected"),
     ],
 )
-async def test_hooks_run_in_order_and_unwind_in_reverse(web_server, user, path, status, steps, error):
+async def test_hooks_run_in_order_and_unwind_in_reverse(
+    web_server, user, path, status, steps, error
+):
     async with web_server(
         lambda http: http.use(Outer).use(Auth()).use(Inner).map_get("/{number}", show),
         lambda options: options.services().add_singleton(Journal),

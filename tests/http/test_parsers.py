@@ -17,7 +17,7 @@ LINES += [b"CONNECT a:1 HTTP/1.1", b"GET http://a/b HTTP/1.1", b"M-SEARCH /#x HT
 HEADERS = [b"Content-Length: 5", b"content-length:05 ", b"Transfer-Encoding: chunked", b"X:"]
 HEADERS += [b"Connection: upgrade", b"Upgrade: h2c", b"Connection: close", b"A: b\tc \xff", b"Z: "]
 HEADERS += [b"Proxy-Connection: close", b"Content-Length: " + b"0" * 19 + b"5"]
-NOISE = [bytes([byte]) for byte in b"\r\n \t:,;0-+\x00\x01\x0b\x0c\x1f\x7f\x80\x85\xa0\xffAa/\"("]
+NOISE = [bytes([byte]) for byte in b'\r\n \t:,;0-+\x00\x01\x0b\x0c\x1f\x7f\x80\x85\xa0\xffAa/"(']
 NOISE += [b"", b"\r\n", b"\r\n ", b"\r\n\t"]
 
 

@@ -93,7 +93,9 @@ async def test_a_client_that_expects_100_is_told_to_go_on_or_refused(web_server)
         assert (await client.ask(request("POST /", expect, CHUNKED))).status == 100
         assert (await client.ask(b"1\r\nc\r\n0\r\n\r\n")).body == b"c"
         assert (await client.ask(request("POST /", expect, body=b"eager"))).body == b"eager"
-        assert (await client.ask(request("POST /", expect, "Content-Length: 9999999"))).status == 413
+        assert (
+            await client.ask(request("POST /", expect, "Content-Length: 9999999"))
+        ).status == 413
         assert await client.closed()
 
 
@@ -107,7 +109,11 @@ async def test_an_offer_of_h2c_is_ignored_and_the_body_arrives(web_server):
 
 
 MALFORMED = [
-    (request("POST /", CHUNKED, body=b"0\r\n\r\n"), 400, "both Content-Length and Transfer-Encoding"),
+    (
+        request("POST /", CHUNKED, body=b"0\r\n\r\n"),
+        400,
+        "both Content-Length and Transfer-Encoding",
+    ),
     (request("POST /", "Content-Length: 1", body=b"ab"), 400, "conflicting Content-Length"),
     (request("POST /", "Content-Length: -1"), 400, "bad Content-Length"),
     (request("POST /", "Content-Length: +1"), 400, "bad Content-Length"),

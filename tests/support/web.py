@@ -127,8 +127,10 @@ def server_certificates(tmp_path_factory):
 
 @contextlib.asynccontextmanager
 async def serve_http(routes, *configurers, parser="auto", listen=0, verify=False, prepare=None):
-    """``routes`` takes the HTTP builder, each of ``configurers`` the options, ``prepare`` the app."""
-    app = make_app(lambda options: routes(options.http().listen(listen).parser(parser)), *configurers)
+    """``routes`` takes the HTTP builder, ``configurers`` the options, ``prepare`` the app."""
+    app = make_app(
+        lambda options: routes(options.http().listen(listen).parser(parser)), *configurers
+    )
     if prepare is not None:
         prepare(app)
     async with app.running(), contextlib.AsyncExitStack() as streams:

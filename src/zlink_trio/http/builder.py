@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack, final
 
 import attrs
@@ -14,7 +14,7 @@ from zlink_trio.hosting.problems import Problems
 from zlink_trio.http import builtin
 from zlink_trio.http.limits import Limits
 from zlink_trio.http.proxies import IpNetwork
-from zlink_trio.http.routes import RouteSpec
+from zlink_trio.http.routes import HttpRoute, RouteSpec
 from zlink_trio.net.endpoints import Endpoint, parse_endpoint
 from zlink_trio.net.tls import FilePath, TlsOptions
 
@@ -41,7 +41,7 @@ class HttpBuilder:
         self._endpoints: list[Endpoint] = []
         self._tls: dict[int, TlsOptions] = {}  # By the number of listens that came before it.
         self._routes: list[RouteSpec] = []
-        self._metrics: list[str] = []
+        self._generated: list[tuple[str, builtin.Generator]] = []
         self._middleware: list[Any] = []
         self._proxies: list[IpNetwork] = []
         self._limits = Limits()
@@ -75,12 +75,7 @@ class HttpBuilder:
         Pass the files, or a function that sets them. Later listeners without one share the last.
         """
         tls = self._tls.setdefault(len(self._endpoints), TlsOptions())
-        if certificate_file is not None:
-            tls.certificate_file(certificate_file)
-        if private_key_file is not None:
-            tls.private_key_file(private_key_file, password=password)
-        if configure is not None:
-            configure(tls)
+        tls._apply(configure, certificate_file, private_key_file, password)
         return self
 
     def parser(self, name: Literal["auto", "h11", "httptools"]) -> Self:
@@ -157,7 +152,24 @@ class HttpBuilder:
 
     def map_metrics(self, path: str) -> Self:
         """Prometheus text. Needs the ``prometheus`` extra."""
-        self._metrics.append(path)
+        self._generated.append(("map_metrics", builtin.metrics_routes(path)))
+        return self
+
+    def map_openapi(
+        self,
+        path: str = "/openapi.json",
+        *,
+        docs: str | None = "/docs",
+        title: str = "API",
+        version: str = "1.0.0",
+    ) -> Self:
+        """The OpenAPI 3.1 document of the routes, and at ``docs`` a page for trying them."""
+        self._generated.append(("map_openapi", builtin.openapi_routes(path, docs, title, version)))
+        return self
+
+    def map_connector(self, path: str = "/zlink.js") -> Self:
+        """The stream connector for browsers."""
+        self._generated.append(("map_connector", builtin.connector_routes(path)))
         return self
 
     def map_content(self, path: str, body: bytes | str, content_type: str) -> Self:
@@ -176,11 +188,14 @@ class HttpBuilder:
         self._routes.append(spec)
         return self
 
-    def _route_specs(self, host: Host) -> Iterator[RouteSpec]:
+    def _route_specs(self, host: Host, compiled: Sequence[HttpRoute]) -> Iterator[RouteSpec]:
+        """Generated routes come last, when ``compiled`` has all the others."""
         yield from self._routes
-        for path in self._metrics:
-            with self._problems.collect(f"map_metrics({path!r})"):
-                handler = builtin.metrics_handler(host.telemetry.prometheus())
+        for name, generate in self._generated:
+            handlers = {}
+            with self._problems.collect(name):
+                handlers = generate(host, compiled)
+            for path, handler in handlers.items():
                 yield RouteSpec("GET", path, handler, builtin=True)
 
     def _listeners(self) -> Iterator[tuple[Endpoint, TlsOptions]]:

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import types
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from importlib import resources
+from typing import Any
 
 import attrs
 import orjson
 
+from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.hosting.health import Health, HealthStatus
+from zlink_trio.hosting.host import Host
 from zlink_trio.http.context import SWITCHING, HttpContext
 from zlink_trio.http.errors import HttpError
 from zlink_trio.http.request import HttpRequest
 from zlink_trio.http.response import HttpResponse
+from zlink_trio.http.routes import HttpRoute
 
 Builtin = Callable[..., Awaitable[HttpResponse | None]]
+Generator = Callable[[Host, Sequence[HttpRoute]], dict[str, Builtin]]
+"""Makes handlers, by path, once the application's routes are compiled."""
 
 _FRESH = {"Cache-Control": "no-store"}
 
@@ -31,18 +39,60 @@ def health_handler(verdict: str) -> Builtin:
     return health
 
 
-def metrics_handler(scrape: Callable[[], tuple[str, bytes]]) -> Builtin:
-    async def metrics() -> HttpResponse:
-        content_type, body = scrape()
-        return HttpResponse(200, body, content_type, _FRESH)
+def metrics_routes(path: str) -> Generator:
+    def generate(host: Host, routes: Sequence[HttpRoute]) -> dict[str, Builtin]:
+        scrape = host.telemetry.prometheus()
 
-    return metrics
+        async def metrics() -> HttpResponse:
+            content_type, body = scrape()
+            return HttpResponse(200, body, content_type, _FRESH)
+
+        return {path: metrics}
+
+    return generate
 
 
-def content_handler(body: bytes | str, content_type: str) -> Builtin:
+def openapi_routes(path: str, docs: str | None, title: str, version: str) -> Generator:
+    def generate(host: Host, routes: Sequence[HttpRoute]) -> dict[str, Builtin]:
+        from zlink_trio.http.openapi import Operation, openapi_pages
+
+        operations = [
+            Operation(route.method, route.path, route.handler, route.message_type, _reply(route))
+            for route in routes
+            if not route.builtin
+        ]
+        pages = openapi_pages(
+            operations, host.codecs, path=path, docs=docs, title=title, version=version
+        )
+        return {
+            where: content_handler(page.body, page.content_type, page.headers)
+            for where, page in pages.items()
+        }
+
+    return generate
+
+
+def _reply(route: HttpRoute) -> Any:
+    if route.reply_type is None:
+        return UNDECLARED if route.may_return_response else types.NoneType
+    return route.reply_type | None if route.may_return_none else route.reply_type
+
+
+def connector_routes(path: str) -> Generator:
+    def generate(host: Host, routes: Sequence[HttpRoute]) -> dict[str, Builtin]:
+        script = resources.files("zlink_trio").joinpath("connector/zlink.js").read_bytes()
+        return {path: content_handler(script, "text/javascript; charset=utf-8")}
+
+    return generate
+
+
+def content_handler(
+    body: bytes | str, content_type: str, extra: Mapping[str, str] | None = None
+) -> Builtin:
     data = body.encode() if isinstance(body, str) else body
     tag = f'"{len(data):x}-{zlib.crc32(data):x}"'
     headers = {"ETag": tag, "Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
+    headers.update(extra or {})
     whole = HttpResponse(200, data, content_type, headers)
     unchanged = HttpResponse(304, headers=headers)
 

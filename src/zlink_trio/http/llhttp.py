@@ -37,6 +37,7 @@ class LlhttpParser:
             and words[1].isascii()
             and b"host" in fields
             and b"transfer-encoding" not in fields
+            and len(fields.get(b"content-length", b"")) <= 20
         ):
             return words[0], words[1], True, fields
         return parse_with_h11(head)

@@ -30,7 +30,7 @@ class HttpOptions(HostOptions):
     def _install(self, host: Host) -> None:
         super()._install(host)
         http = self._http
-        if not (http._listened or http._routes or http._metrics):
+        if not (http._listened or http._routes or http._generated):
             return
         if not http._listened:
             host.problems.add("http has routes but no listener; call options.http().listen(url)")

@@ -14,8 +14,9 @@ from zlink_trio.http.errors import HttpError
 from zlink_trio.http.heads import Parser, choose_parser, parse_with_h11
 from zlink_trio.http.middleware import Middleware, Pipeline
 from zlink_trio.http.observing import Observer
+from zlink_trio.http.request import HttpRequest
 from zlink_trio.http.router import Router
-from zlink_trio.http.routes import Upgrade, compile_route
+from zlink_trio.http.routes import Route, Upgrade, compile_route
 from zlink_trio.http.runtime import HttpRuntime
 from zlink_trio.http.session import Session
 from zlink_trio.http.site import Site
@@ -41,7 +42,8 @@ class HttpServer:
         self._listeners = self._runtime._listeners
         self._capacity = Capacity(builder._limits.max_connections, self._make_room)
         self._sessions: set[Session] = set()
-        self._finished = trio.Event()
+        self._lingering = 0
+        self._progress = trio.lowlevel.ParkingLot()
 
     def prepare(self) -> None:
         """Compile what the builder holds by now, which includes other packages' routes."""
@@ -80,7 +82,7 @@ class HttpServer:
     def _compile_routes(self) -> Router:
         host = self._host
         router = Router(host.codecs)
-        for spec in self._builder._route_specs(host):
+        for spec in self._builder._route_specs(host, self._runtime._routes):
             with host.problems.collect(f"{spec.method} {spec.path}"):
                 route, description = compile_route(spec, host)
                 if spec.stream_node is not None:
@@ -117,8 +119,10 @@ class HttpServer:
         for session in list(self._sessions):
             session.hurry()
         while self._sessions:
-            self._finished = trio.Event()
-            await self._finished.wait()
+            await self._progress.park()
+        with trio.move_on_at(self._site.reads_end):
+            while self._lingering:
+                await self._progress.park()
 
     async def _serve(self, connection: Connection) -> None:
         session = Session(self._site, connection)
@@ -127,15 +131,26 @@ class HttpServer:
         self._sessions.add(session)
         try:
             await session.run()
-            if session.upgrade is None:
-                await connection.aclose()
-                return
+            if connection.unsent:
+                await connection.drained()
         finally:
             self._sessions.remove(session)
-            if self._site.draining and not self._sessions:
-                self._finished.set()
+            self._progress.unpark_all()
+        if session.upgrade is not None:
+            await self._hand_over(session, *session.upgrade)
+            return
+        self._lingering += 1
+        try:
+            await connection.aclose()
+        finally:
+            self._lingering -= 1
+            self._progress.unpark_all()
+
+    async def _hand_over(
+        self, session: Session, route: Route, request: HttpRequest, leftover: bytes
+    ) -> None:
+        connection = session.connection
         self._capacity.release(connection)
-        route, request, leftover = session.upgrade
         assert route.upgrade is not None
         try:
             await route.upgrade(request, connection, leftover)

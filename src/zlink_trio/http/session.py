@@ -175,8 +175,7 @@ class Session(Alarm):
                 tag = self._id_format % self._count
             request = HttpRequest(method, target, fields, self._client, tag.decode())
             correlation_id.set(request.correlation_id)
-            length = fields.get(b"content-length", b"0")
-            size = int(length) if len(length) <= 20 else limits.max_body_bytes + 1
+            size = int(fields.get(b"content-length", 0))
             if (
                 end + size <= len(data)
                 and size <= limits.max_body_bytes
@@ -228,6 +227,8 @@ class Session(Alarm):
             if self._overdue:
                 time_out(context_of(request, route), limits.handler_timeout)
                 self._reply(context_of(request, route), began)
+            else:
+                self.refuse(ShuttingDown("the server stopped", may_have_run=True), request)
             if span:
                 span.end(error)
             raise

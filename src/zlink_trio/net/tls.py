@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import ssl
+from collections.abc import Callable
 from typing import Self, TypeAlias
 
 from zlink_trio.contracts import ConfigurationError
@@ -32,6 +33,21 @@ class TlsOptions:
         self._key = path
         self._password = password
         return self
+
+    def _apply(
+        self,
+        configure: Callable[[TlsOptions], object] | None,
+        certificate_file: FilePath | None,
+        private_key_file: FilePath | None,
+        password: str,
+    ) -> None:
+        """Take the arguments of a builder's ``configure_tls``."""
+        if certificate_file is not None:
+            self.certificate_file(certificate_file)
+        if private_key_file is not None:
+            self.private_key_file(private_key_file, password=password)
+        if configure is not None:
+            configure(self)
 
     def _context(self) -> ssl.SSLContext:
         return server_context(self._certificate, self._key, self._password)
