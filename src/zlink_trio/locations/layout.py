@@ -54,7 +54,7 @@ def encode(**fields: object) -> bytes:
 
 def decode(record: Record) -> dict[str, Any]:
     """The fields of a record; none at all if it is not in our format."""
-    fields = _fields(record)
+    fields = json_object(record.value)
     return fields if fields.get("format") == FORMAT else {}
 
 
@@ -74,7 +74,7 @@ def meta_put(store_id: str) -> Put:
 
 def store_id_of(store: LocationStore, meta: Record) -> str:
     """The identity in a meta record. Raises ``ConfigurationError`` if we must not use the store."""
-    fields = _fields(meta)
+    fields = json_object(meta.value)
     version, store_id = fields.get("format"), fields.get("id")
     if isinstance(version, int) and version > FORMAT:
         raise ConfigurationError(
@@ -89,9 +89,16 @@ def store_id_of(store: LocationStore, meta: Record) -> str:
     return store_id
 
 
-def _fields(record: Record) -> dict[str, Any]:
+async def read_store_id(store: LocationStore) -> str | None:
+    """Like ``store_id_of``; ``None`` for a store that no host has used."""
+    (meta,) = await store.read([META_KEY])
+    return meta and store_id_of(store, meta)
+
+
+def json_object(text: bytes) -> dict[str, Any]:
+    """The fields of a JSON object; none for anything else."""
     try:
-        fields = orjson.loads(record.value)
+        fields = orjson.loads(text)
     except orjson.JSONDecodeError:
         return {}
     return fields if isinstance(fields, dict) else {}

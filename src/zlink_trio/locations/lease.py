@@ -10,6 +10,7 @@ from __future__ import annotations
 import logging
 import os
 import socket
+import time
 import uuid
 from collections.abc import Callable
 from math import inf
@@ -99,7 +100,9 @@ class Lease:
 
     async def _write(self) -> bool:
         self._sent += 1
-        value = layout.encode(**self._holder, seconds=self.seconds, renewal=self._sent)
+        value = layout.encode(
+            **self._holder, seconds=self.seconds, renewal=self._sent, renewed_at=time.time()
+        )
         puts = [Put(self.key, value, self.seconds), *filter(None, self._attached.values())]
         if self._meta_version == ABSENT:
             puts.append(layout.meta_put(self.store_id))

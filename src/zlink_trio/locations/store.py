@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from typing import Final, Protocol
@@ -72,7 +72,9 @@ class LocationStore(Protocol):
         """If a commit might not survive a restart of the store: why, and the remedy."""
 
 
-async def pages(store: LocationStore, prefix: str, size: int = 1000) -> AsyncIterator[list[Record]]:
+async def pages(
+    store: LocationStore, prefix: str, size: int = 1000
+) -> AsyncGenerator[list[Record], None]:
     """Everything under ``prefix``, a page at a time. Iterate to the end, or use ``aclosing``."""
     after = ""
     while page := await store.scan(prefix, after=after, limit=size):
