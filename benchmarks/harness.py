@@ -194,12 +194,19 @@ def load_json(command: Command, *, core: int | None = LOAD_CORE, timeout: float 
 
 
 def wrk(
-    url: str, run: Run, target: Server, *, connections: int = 64, script: Path | None = None
+    url: str,
+    run: Run,
+    target: Server,
+    *,
+    connections: int = 64,
+    script: Path | None = None,
+    refused: bool = False,
 ) -> Sample:
-    """Load ``url`` with wrk. Any failed request voids the measurement."""
+    """Load ``url`` with wrk. A failed request voids the run, unless all should be ``refused``."""
     options = ["-t1", f"-c{connections}", f"-d{max(1, round(run.seconds))}s", "--latency"]
+    options += ["--timeout", "10s"]
     report = load(["wrk", *options, *(("-s", script) if script else ()), url])
-    if "Non-2xx" in report or "Socket errors" in report:
+    if ("Non-2xx" in report) != refused or "Socket errors" in report:
         raise RuntimeError(f"requests failed:\n{report}{target.output}")
     seconds = {"us": 1e-6, "ms": 1e-3, "s": 1.0}
     p50, p99 = (
