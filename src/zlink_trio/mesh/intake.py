@@ -1,0 +1,70 @@
+"""What all of a host's channel handlers share: the runner, the filters, and the drain."""
+
+from __future__ import annotations
+
+import trio
+
+from zlink_trio.hosting.handlers import Handler
+from zlink_trio.hosting.host import Host
+from zlink_trio.hosting.lifecycle import HostState
+from zlink_trio.mesh.filters import compile_filter
+from zlink_trio.mesh.handlers import HandlerOptions
+from zlink_trio.mesh.node import MeshNode
+from zlink_trio.mesh.runner import Runner
+from zlink_trio.mesh.wakeup import Wakeup
+
+_NOTICE_SECONDS = 2.0
+_LEAVING = (HostState.RELOCATING, HostState.RELOCATED, HostState.DRAINING)
+
+
+class Intake:
+    """Peers stop choosing this host as soon as it begins to leave, but it serves until drained."""
+
+    def __init__(self, host: Host, handlers: HandlerOptions, max_threads: int) -> None:
+        self.host = host
+        self.nodes: list[MeshNode] = []
+        self.runner = Runner(host.alarms.now)
+        self.filters: list[Handler] = []
+        self.unknown = handlers._unknown
+        # Plain-def handlers wait here, under credit, where the worker queue would refuse them.
+        self.threads = trio.Semaphore(max(1, max_threads))
+        self.open = True
+        self.unfinished = 0
+        self.active_bytes = 0
+        self.finished = Wakeup()
+        self._handlers = handlers
+        self._leaving = False
+        host.prepare(self._compile_filters)
+        host.lifecycle.watch(self._tell_peers)
+
+    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        await self.runner.run(task_status)
+
+    async def drain(self) -> None:
+        """Refuse new work only once all that peers had sent is in, so that none of it is lost."""
+        deadline = min(trio.current_time() + _NOTICE_SECONDS, self.host.lifecycle.time_at(0.5))
+        deadline = max(deadline, trio.current_time() + _NOTICE_SECONDS / 10)
+        async with trio.open_nursery() as nursery:
+            for node in self.nodes:
+                node.announce("closed", True)
+                nursery.start_soon(node.wait_for_peers_to_read, deadline)
+        self._take_local_sends()
+        self.open = False
+        while self.unfinished:
+            await self.finished.wait()
+            self._take_local_sends()
+
+    def _take_local_sends(self) -> None:
+        for node in self.nodes:
+            node.local.link.flush()
+
+    def _compile_filters(self) -> None:
+        for target in self._handlers._filters:
+            with self.host.problems.collect():
+                self.filters.append(compile_filter(self.host, target))
+
+    def _tell_peers(self, state: HostState) -> None:
+        if state in (*_LEAVING, HostState.SERVING) and self._leaving != (state in _LEAVING):
+            self._leaving = not self._leaving
+            for node in self.nodes:
+                node.announce("draining", self._leaving)

@@ -1,0 +1,165 @@
+"""One connection's life: batching, the handshake, probes and the goodbye.
+
+Both sides send a hello. The side with the smaller node id then decides whether this connection
+becomes the pair's link, and says ``ACCEPT`` or ``BYE``. So when both sides dial at once, a link
+that was ready is never given up for its twin.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import trio
+
+from zlink_trio.mesh import wire
+from zlink_trio.mesh.peer import Peer
+from zlink_trio.mesh.transport import Connection
+from zlink_trio.mesh.wire import BATCH_BYTES, HEADER_BYTES, Hello, WireError, frames, pack_header
+
+if TYPE_CHECKING:
+    from zlink_trio.mesh.node import MeshNode
+
+
+class Ending(enum.StrEnum):
+    """Why a link ended. A goodbye carries one."""
+
+    LOST = "lost"
+    STOPPED = "stopped"
+    REDUNDANT = "redundant"
+    CONFLICT = "conflict"
+    REFUSED = "refused"
+
+
+class Link:
+    def __init__(self, node: MeshNode, connection: Connection, expected_id: str | None) -> None:
+        self.node = node
+        self.connection = connection
+        self.expected_id = expected_id
+        self.hello: Hello | None = None
+        self.peer: Peer | None = None
+        self.ending: Ending | None = None
+        self.reason = ""
+        self.settled = trio.Event()  # Ready, or ended.
+        self.ended = trio.Event()
+        self.last_written = 0  # Request ids, which rise by one.
+        self._last_sent = 0
+        self._last_read = 0
+        self._outbox: list[bytes] = []
+        self._outbox_bytes = 0
+        self._reading = False
+        self._missed_probes = 0
+        self._doom = ""
+        self._on_frame: Callable[[int, int, float, bytes, bytes], None] = self._before_ready
+
+    def write(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
+        """Add a frame to the batch that leaves in this loop pass or the next."""
+        if not self._outbox:
+            self.node.flush_soon(self)
+        self._append(op, number, seconds, head, body)
+
+    def write_now(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
+        """Write a frame that has no company coming, and save the loop pass."""
+        self._append(op, number, seconds, head, body)
+        if not self._reading:
+            self.flush()
+
+    def _append(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
+        head_size, body_size = len(head), len(body)
+        self._outbox += (pack_header(op, number, seconds, head_size, body_size), head, body)
+        self._outbox_bytes += HEADER_BYTES + head_size + body_size
+        if self._outbox_bytes >= BATCH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._outbox:
+            batch = b"".join(self._outbox)
+            self._outbox.clear()
+            self._outbox_bytes = 0
+            if self.ending is None:
+                last_sent, self._last_sent = self._last_sent, self.last_written
+                if not self.connection.send(batch):
+                    self._last_sent = last_sent
+
+    def doom(self, reason: str) -> None:
+        """End the link in the next loop pass: the caller cannot take the callbacks now."""
+        self._doom = reason
+        self.node.flush_soon(self)
+
+    def end_pass(self) -> None:
+        self.flush()
+        if self._doom:
+            self.end(Ending.LOST, self._doom)
+
+    def receive(self, message: bytes) -> None:
+        self._missed_probes = 0
+        was_reading, self._reading = self._reading, True
+        try:
+            if self.hello is None:
+                self.hello = Hello.decode(message)
+                self.node.consider(self, self.hello)
+                return
+            for op, number, seconds, head, body in frames(message):
+                if op == wire.BYE:
+                    self._on_goodbye(number, head)
+                elif self.ending is None:
+                    if number > self._last_read and op >= wire.CHANNEL:
+                        self._last_read = number
+                    self._on_frame(op, number, seconds, head, body)
+        except WireError as error:
+            self.end(Ending.REFUSED, str(error))
+        finally:
+            self._reading = was_reading
+        if self._outbox:
+            self.flush()
+
+    def become_ready(self, hello: Hello) -> Peer:
+        self.peer = Peer(self, hello)
+        self._on_frame = self.peer.receive
+        self.settled.set()
+        return self.peer
+
+    def probe(self) -> None:
+        """Count silence in probes, not seconds, so that a pause of our own condemns nobody."""
+        settings = self.node.settings
+        if self._missed_probes * settings.probe_interval >= settings.peer_timeout:
+            self.end(Ending.LOST, f"nothing was heard for {settings.peer_timeout:g} s")
+        elif self.peer is not None:
+            self.write(wire.PING, 0, 0.0, b"", b"")
+        self._missed_probes += 1
+
+    def end(self, ending: Ending, reason: str) -> None:
+        """Say goodbye after all that was written, and close."""
+        self.say_goodbye(ending, reason)
+        if not self.ended.is_set():
+            self.ended.set()
+            self.connection.close()
+            self.node.forget(self)
+
+    def say_goodbye(self, ending: Ending, reason: str, *, last_run: int | None = None) -> None:
+        """Stop using the link. Our requests after ``last_run`` surely did not run."""
+        if self.ending is not None:
+            return
+        self.flush()
+        self.ending, self.reason = ending, reason
+        record = wire.dump(ending, reason)
+        self.connection.send(pack_header(wire.BYE, self._last_read, 0.0, len(record), 0) + record)
+        self.settled.set()
+        if self.peer is not None:
+            self.peer.lose(reason, self._last_sent if last_run is None else last_run)
+
+    def _on_goodbye(self, last_read: int, record: bytes) -> None:
+        code, reason = wire.load(record, str, str)
+        ending = Ending(code) if code in tuple(Ending) else Ending.LOST
+        self.say_goodbye(ending, f"the other side said {reason!r}", last_run=last_read)
+        self.end(ending, reason)
+
+    def _before_ready(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
+        assert self.hello is not None
+        if op == wire.FACTS:
+            self.hello.facts.update(wire.load_facts(head))
+        elif op == wire.ACCEPT:
+            self.node.adopt(self, self.hello)
+        else:
+            raise WireError(f"op {op} came before the handshake was over")

@@ -1,0 +1,305 @@
+"""The transport on ZeroMQ: one ROUTER for each node, made to behave as plain connections.
+
+- A dial is one TCP connection under a fresh routing id, and libzmq never reconnects, so a
+  restarted peer cannot be handed its predecessor's messages.
+- The send queue has no limit here; credit bounds it.
+- A socket's descriptor is edge-triggered, and any call on the socket may consume the edge. So a
+  reader waits only after ``EVENTS`` showed nothing, and ``EVENTS`` is read again after each send.
+- A ROUTER does not say whose connection ended. After each disconnect event every accepted
+  connection is sent an empty message, which fails for the one that is gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator
+from math import inf
+from typing import Any, NoReturn
+
+import trio
+import zmq
+from zmq.backend import Socket as _Backend
+from zmq.utils.monitor import parse_monitor_message
+
+from zlink_trio.mesh.curve import ZAP_ENDPOINT, Keys, derive_keys, zap_reply
+from zlink_trio.mesh.transport import Connection, Receiver, Socket, SocketSettings, Transport
+from zlink_trio.mesh.wakeup import Wakeup
+from zlink_trio.net.endpoints import Endpoint
+
+log = logging.getLogger("zlink.mesh")
+
+# Plain integers and the backend's own methods: enum flags and pyzmq's wrappers cost microseconds.
+_EVENTS, _POLLIN, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_send: Any = _Backend.send
+_recv: Any = _Backend.recv
+_get: Any = _Backend.get
+
+_MESSAGES_PER_PASS = 64
+_BYTES_PER_PASS = 128 * 1024
+_LINGER_MS = 250
+_CURVE_OVERHEAD = 64
+_DIALLED = b"d"
+_SWEEP_DELAYS = (0.001, 0.01, 0.1)
+_WARNING_INTERVAL = 10.0
+
+_ENDINGS: dict[int, str] = {
+    zmq.EVENT_CLOSED: "nothing accepts connections there",
+    zmq.EVENT_DISCONNECTED: "the connection was closed",
+}
+_REFUSALS: dict[int, str] = {
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: (
+        "the other side hung up during the handshake, as it does when secret= differs"
+    ),
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "the handshake failed: secret= is missing or differs",
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "the client's key does not come from the secret",
+}
+
+
+class ZmqTransport(Transport):
+    @contextlib.asynccontextmanager
+    async def open(self, settings: SocketSettings) -> AsyncIterator[Socket]:
+        keys = None
+        if settings.secret is not None:
+            keys = await trio.to_thread.run_sync(derive_keys, settings.secret)
+        # A context has one ZAP handler, and each socket may have a secret of its own.
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        try:
+            with contextlib.ExitStack() as sockets:
+                router = _Router(context, sockets, settings, keys)
+                if settings.bind is not None:
+                    await router.bind(settings.bind)
+                yield router
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(context.term)
+
+
+class _Pipe:
+    __slots__ = ("_router", "address", "heard", "open", "route")
+
+    def __init__(self, router: _Router, route: bytes, address: str = "") -> None:
+        self._router = router
+        self.route = route
+        self.address = address  # Empty for an accepted connection.
+        self.open = True
+        self.heard = False
+
+    def send(self, message: bytes) -> bool:
+        router = self._router
+        sock = router.socket
+        try:
+            _send(sock, self.route, _MORE)
+            _send(sock, message, _LAST)
+        except zmq.ZMQError:
+            router.mark_ended(self, _ENDINGS[zmq.EVENT_DISCONNECTED])
+            return False
+        if not router.reading and _get(sock, _EVENTS) & _POLLIN:
+            router.unread.set()
+        return True
+
+    def close(self) -> None:
+        # A ROUTER cannot close an accepted connection. It stays, unheard, until the peer leaves.
+        if self.open:
+            self.open = False
+            if self.address:
+                self._router.hang_up(self)
+
+
+class _Router:
+    _receiver: Receiver
+
+    def __init__(
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        sockets: contextlib.ExitStack,
+        settings: SocketSettings,
+        keys: Keys | None,
+    ) -> None:
+        def new_socket(kind: int) -> zmq.Socket[bytes]:
+            made = sockets.enter_context(context.socket(kind))
+            made.linger = 0
+            return made
+
+        self.port = 0
+        self.reading = False
+        self.unread = Wakeup()
+        self._owner = settings.owner
+        self._keys = keys
+        self._pipes: dict[bytes, _Pipe] = {}
+        self._dialled: dict[str, _Pipe] = {}
+        self._ended: dict[_Pipe, str] = {}
+        self._sweep_due = Wakeup()
+        self._warned_at = -inf
+
+        self._zap = new_socket(zmq.REP)
+        self._zap.bind(ZAP_ENDPOINT)
+        self._monitor = new_socket(zmq.PAIR)
+        self._monitor.rcvhwm = 0  # A full monitor queue would block libzmq's I/O thread.
+        sock = self.socket = new_socket(zmq.ROUTER)
+        sock.linger = _LINGER_MS
+        sock.router_mandatory = 1
+        sock.reconnect_ivl = -1
+        sock.sndhwm = 0
+        sock.backlog = 1024
+        sock.tcp_keepalive = 1
+        sock.tcp_keepalive_idle = 60
+        sock.maxmsgsize = settings.max_message_bytes + _CURVE_OVERHEAD
+        sock.monitor("inproc://monitor", sum(_ENDINGS) + sum(_REFUSALS))
+        sockets.callback(sock.disable_monitor)
+        self._monitor.connect("inproc://monitor")
+
+    async def bind(self, endpoint: Endpoint) -> None:
+        if self._keys is not None:
+            self.socket.curve_server = 1
+            self.socket.curve_secretkey = self._keys.server_secret
+        try:
+            address = await _resolve(endpoint)
+            self.socket.ipv6 = "[" in address
+            self.socket.bind(address)
+        except (OSError, zmq.ZMQError) as error:
+            cause = error.strerror if isinstance(error, OSError) else zmq.strerror(error.errno or 0)
+            message = f"{self._owner} cannot listen on {endpoint}: {cause}"
+            raise OSError(error.errno, message) from None
+        self.port = int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    async def dial(self, endpoint: Endpoint) -> Connection:
+        address = await _resolve(endpoint)
+        if address in self._dialled:  # libzmq can only hang up on all connections to an address.
+            return self._dialled[address]
+        pipe = _Pipe(self, _DIALLED + os.urandom(8), address)
+        sock = self.socket
+        if self._keys is not None:  # The listener keeps the options that it was bound with.
+            sock.curve_serverkey = self._keys.server_public
+            sock.curve_publickey = self._keys.client_public
+            sock.curve_secretkey = self._keys.client_secret
+        sock.ipv6 = "[" in address
+        sock.connect_routing_id = pipe.route
+        try:
+            sock.connect(address)
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, error.strerror) from None
+        self._pipes[pipe.route] = self._dialled[address] = pipe
+        self.unread.set()
+        return pipe
+
+    def hang_up(self, pipe: _Pipe) -> None:
+        del self._pipes[pipe.route], self._dialled[pipe.address]
+        self.socket.linger = _LINGER_MS if pipe.heard else 0
+        with contextlib.suppress(zmq.ZMQError):  # libzmq forgets an address that hung up first.
+            self.socket.disconnect(pipe.address)
+        self.socket.linger = _LINGER_MS
+        self.unread.set()
+
+    def mark_ended(self, pipe: _Pipe, reason: str) -> None:
+        self._ended.setdefault(pipe, reason)
+        self.unread.set()
+
+    async def serve(self, receiver: Receiver) -> NoReturn:
+        self._receiver = receiver
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._read_leftovers)
+            nursery.start_soon(self._watch_connections)
+            nursery.start_soon(self._sweep)
+            if self._keys is not None:
+                nursery.start_soon(self._authenticate, self._keys)
+            descriptor = self.socket.fileno()
+            while True:
+                self._read()
+                await trio.lowlevel.wait_readable(descriptor)
+
+    async def _read_leftovers(self) -> None:
+        while True:
+            await self.unread.wait()
+            self._read()
+
+    def _read(self) -> None:
+        sock, pipes = self.socket, self._pipes
+        messages, size = _MESSAGES_PER_PASS, _BYTES_PER_PASS
+        self.reading = True
+        while _get(sock, _EVENTS) & _POLLIN:
+            if not messages or size < 0:
+                self.unread.set()
+                self.reading = False
+                return
+            route = _recv(sock, _LAST)
+            message = _recv(sock, _LAST)
+            while _get(sock, _RCVMORE):  # No node sends more parts.
+                _recv(sock, _LAST)
+            messages -= 1
+            size -= len(message)
+            pipe = pipes.get(route)
+            if pipe is None:
+                if route.startswith(_DIALLED):
+                    continue
+                pipe = pipes[route] = _Pipe(self, route)
+            if message and pipe.open:
+                pipe.heard = True
+                self._receiver.received(pipe, message)
+        self.reading = False
+        if self._ended:
+            self._report_ended()
+
+    def _report_ended(self) -> None:
+        ended, self._ended = self._ended, {}
+        for pipe, reason in ended.items():
+            if not pipe.address:
+                self._pipes.pop(pipe.route, None)
+            if pipe.open:
+                pipe.close()
+                self._receiver.closed(pipe, reason)
+
+    async def _watch_connections(self) -> None:
+        while True:
+            event = parse_monitor_message(await _next_message(self._monitor))
+            kind = event["event"]
+            reason = _ENDINGS.get(kind) or _REFUSALS[kind]
+            if pipe := self._dialled.get(event["endpoint"].decode()):
+                self.mark_ended(pipe, reason)
+            if kind == zmq.EVENT_DISCONNECTED:
+                self._sweep_due.set()
+            elif kind in _REFUSALS and pipe is None:
+                self._log_refusal(kind, reason)
+
+    def _log_refusal(self, kind: int, reason: str) -> None:
+        # A TCP health check also hangs up without a word, and a refused peer keeps trying.
+        if kind == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
+            log.debug("%s refused a connection: %s", self._owner, reason)
+        elif trio.current_time() > self._warned_at + _WARNING_INTERVAL:
+            self._warned_at = trio.current_time()
+            log.warning("%s refused a connection: %s", self._owner, reason)
+
+    async def _sweep(self) -> None:
+        while True:
+            await self._sweep_due.wait()
+            for delay in _SWEEP_DELAYS:  # The event comes a moment before the pipe is shut.
+                await trio.sleep(delay)
+                for pipe in self._pipes.values():
+                    if not pipe.address:
+                        pipe.send(b"")
+
+    async def _authenticate(self, keys: Keys) -> None:
+        while True:
+            self._zap.send_multipart(zap_reply(await _next_message(self._zap), keys), _LAST)
+
+
+async def _next_message(sock: zmq.Socket[bytes]) -> list[bytes]:
+    await trio.lowlevel.checkpoint()
+    while not _get(sock, _EVENTS) & _POLLIN:
+        await trio.lowlevel.wait_readable(sock.fileno())
+    return sock.recv_multipart(_LAST)
+
+
+async def _resolve(endpoint: Endpoint) -> str:
+    """Look the host up here: libzmq would do it in the thread that moves every link's bytes."""
+    lookup = functools.partial(trio.socket.getaddrinfo, type=socket.SOCK_STREAM)
+    try:
+        found = await lookup(endpoint.host, endpoint.port)
+    except UnicodeError:
+        raise OSError(0, "the host name is malformed") from None
+    address = min(found, key=lambda entry: entry[0] != socket.AF_INET)[4]
+    return str(Endpoint("tcp", str(address[0]), endpoint.port))
