@@ -1,0 +1,97 @@
+"""A session's bindings, and the packets that are on their way to its actors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from zlink_trio import wire
+from zlink_trio.contracts import (
+    FrameworkError,
+    InvalidOperation,
+    NotConfigured,
+    NotFound,
+    Unavailable,
+)
+from zlink_trio.objects.edge import Binding
+from zlink_trio.objects.refs import ActorRef
+
+if TYPE_CHECKING:
+    from zlink_trio.streams.client import Client
+
+_CODECS = {content_type.encode(): codec for codec, content_type in enumerate(wire.CONTENT_TYPES)}
+
+
+class Relay:
+    __slots__ = ("_client", "bindings", "ever_bound", "outstanding")
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.bindings: dict[str, Binding] = {}
+        self.ever_bound = False
+        self.outstanding = 0
+
+    async def bind(self, actor: ActorRef, *, replace: bool) -> None:
+        client = self._client
+        if client.node.gateway is None:
+            raise NotConfigured("this host has no actors", detail="call options.add_route_mesh()")
+        # A client that has left must not take the actor from the session that followed it.
+        if not client.ending:
+            binding = await client.node.gateway.bind(client, actor, replace=replace)
+            if client.close_reason is None:
+                self.bindings[actor.id], self.ever_bound = binding, True
+                return
+            binding.close()
+        raise Unavailable("the session has ended")
+
+    def unbind(self, actor_id: str) -> bool:
+        binding = self.bindings.pop(actor_id, None)
+        if binding is not None and self._client.close_reason is None:
+            binding.close()
+        return binding is not None
+
+    def release(self) -> None:
+        """The session has ended. The ids stay, for ``on_disconnected`` to see."""
+        for binding in list(self.bindings.values()):
+            binding.close()
+
+    def forward(self, frame: wire.Frame, actor_id: str | None = None) -> None:
+        if self._client.close_reason is not None:
+            raise Unavailable("the session has ended")
+        if actor_id is not None:
+            if (binding := self.bindings.get(actor_id)) is None:
+                raise NotFound(f"the actor {actor_id!r} is not bound to this session")
+        elif len(self.bindings) == 1:
+            (binding,) = self.bindings.values()
+        elif self.bindings:
+            raise InvalidOperation(
+                "several actors are bound, and the session picked none",
+                detail="override on_packet, and call context.relay(packet, actor_id)",
+            )
+        else:
+            raise NotFound(f"no handler for {frame.name!r}, and no actor is bound")
+        self.outstanding += 1
+        binding.relay(
+            frame.name,
+            wire.CONTENT_TYPES[frame.codec],
+            frame.payload,
+            frame.metadata or None,
+            frame.kind == wire.REQUEST,
+            _Relayed(self._client, frame),
+        )
+
+
+class _Relayed:
+    __slots__ = ("_client", "_frame")
+
+    def __init__(self, client: Client, frame: wire.Frame) -> None:
+        self._client = client
+        self._frame = frame
+
+    def reply(self, content_type: bytes, payload: bytes) -> None:
+        if self._frame.sequence:
+            self._client.reply(self._frame, _CODECS.get(content_type, -1), payload)
+        self._client.relay_done()
+
+    def fail(self, error: FrameworkError) -> None:
+        self._client.refuse(self._frame, error)
+        self._client.relay_done()
