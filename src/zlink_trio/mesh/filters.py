@@ -8,7 +8,7 @@ from typing import Any, final
 
 from zlink_trio.contracts import ConfigurationError, InvalidOperation, Rejected
 from zlink_trio.contracts.messages import UNDECLARED
-from zlink_trio.hosting.handlers import Getter, Handler, _is_async
+from zlink_trio.hosting.handlers import Getter, Handler, is_async
 from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.scopes import Scope
 from zlink_trio.hosting.signatures import name_of
@@ -44,7 +44,7 @@ _GIVEN: dict[Any, Getter] = {
 
 def compile_filter(host: Host, target: Any) -> Handler:
     compiled = host.invoker.node_handler(target, _GIVEN)
-    if Next not in compiled.takes or not _is_async(compiled.function):
+    if Next not in compiled.takes or not is_async(compiled.function):
         raise ConfigurationError(
             f"filter {compiled.name} must be async, and have a parameter of type zl.Next"
         )

@@ -11,7 +11,7 @@ import attrs
 
 from zlink_trio.contracts import ConfigurationError, packet_name
 from zlink_trio.contracts.messages import UNDECLARED, reply_type
-from zlink_trio.hosting.handlers import Handler, _is_async
+from zlink_trio.hosting.handlers import Handler, is_async
 from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.signatures import name_of
 from zlink_trio.mesh.context import MessageContext
@@ -72,4 +72,4 @@ class HandlerTable:
                     f"{other.handler.name} and {handler.name} both handle {packet!r}; remove one, "
                     "or give it another packet_name="
                 )
-        entries.append(Entry(handler, replies, for_requests, not _is_async(handler.function)))
+        entries.append(Entry(handler, replies, for_requests, not is_async(handler.function)))
