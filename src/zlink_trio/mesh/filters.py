@@ -8,10 +8,10 @@ from typing import Any, final
 
 from zlink_trio.contracts import ConfigurationError, InvalidOperation, Rejected
 from zlink_trio.contracts.messages import UNDECLARED
-from zlink_trio.hosting.handlers import Getter, Handler, is_async
+from zlink_trio.hosting.handlers import Getter, Handler
 from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.scopes import Scope
-from zlink_trio.hosting.signatures import name_of
+from zlink_trio.hosting.signatures import is_async, name_of
 from zlink_trio.mesh.context import MessageContext
 
 

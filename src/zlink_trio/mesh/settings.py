@@ -78,7 +78,7 @@ def plan_listener(
         if advertise is None:
             if _is_wildcard(bind.host):
                 raise ConfigurationError(f"peers cannot dial {bind}; pass advertise='this host'")
-            public = bind
+            public = attrs.evolve(bind, port=0)
         elif "://" in advertise:
             public = peer_endpoint(advertise)
         else:

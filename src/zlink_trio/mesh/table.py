@@ -11,9 +11,9 @@ import attrs
 
 from zlink_trio.contracts import ConfigurationError, packet_name
 from zlink_trio.contracts.messages import UNDECLARED, reply_type
-from zlink_trio.hosting.handlers import Handler, is_async
+from zlink_trio.hosting.handlers import Handler
 from zlink_trio.hosting.host import Host
-from zlink_trio.hosting.signatures import name_of
+from zlink_trio.hosting.signatures import is_async, name_of
 from zlink_trio.mesh.context import MessageContext
 from zlink_trio.mesh.handlers import Declared
 from zlink_trio.mesh.settings import checked_name
