@@ -279,3 +279,18 @@ async def test_every_mistake_in_the_settings_is_reported():
 async def test_the_memory_store_is_durable_only_when_trusted(store):
     assert "ends with its process" in await store.durability_problem()
     assert await zl.MemoryStore(trust_persistence=True).durability_problem() is None
+    app = make_app(lambda options: options.add_location_store(store, trust_persistence=True))
+    async with app.running():
+        assert await app._options._locations.store.durability_problem() is None
+
+
+async def test_a_start_stopped_at_any_point_leaves_no_lease(store, autojump_clock):
+    for passes in range(60):
+        app = make_app(lambda options: options.add_location_store(store))
+        with trio.fail_after(1):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(app.run)
+                for _ in range(passes):
+                    await trio.lowlevel.checkpoint()
+                app.request_stop()
+        assert await keys(store) in ([], ["meta"])

@@ -22,7 +22,7 @@ class LocationOptions(HostOptions):
     def __init__(self) -> None:
         super().__init__()
         self._store: LocationStore | None = None
-        self._store_added = False
+        self._store_added = self._store_trusted = False
         # The test kit's: used in place of whatever the application added.
         self._store_override: LocationStore | None = None
         self._lease_seconds = 15.0
@@ -46,8 +46,9 @@ class LocationOptions(HostOptions):
             if self._store_added:
                 raise ConfigurationError("a host has one store: remove the second call")
             self._store_added = True
+            self._store_trusted = trust_persistence
             if self._store_override is None:
-                self._store = _as_store(url_or_store, trust_persistence)
+                self._store = _as_store(url_or_store)
         with self._problems.collect("add_location_store"):
             self._lease_seconds = _seconds("lease", lease)
         with self._problems.collect("add_location_store"):
@@ -61,6 +62,7 @@ class LocationOptions(HostOptions):
             host,
             MemoryStore() if store is None else store,
             shared=store is not None,
+            trusted=self._store_trusted,
             lease=self._lease_seconds,
             poll_interval=min(self._poll_interval, self._lease_seconds / 3),
         )
@@ -68,16 +70,12 @@ class LocationOptions(HostOptions):
             self._locations.require()
 
 
-def _as_store(given: str | LocationStore, trust_persistence: bool) -> LocationStore:
+def _as_store(given: str | LocationStore) -> LocationStore:
     if isinstance(given, str):
-        return store_from_url(given, trust_persistence=trust_persistence)
+        return store_from_url(given)
     if isinstance(given, type) or not all(hasattr(given, method) for method in _METHODS):
         raise ConfigurationError(
             f"expected a URL or an instance of zl.LocationStore, not {type(given).__name__}"
-        )
-    if trust_persistence:
-        raise ConfigurationError(
-            f"trust_persistence= goes with a URL: give it to {type(given).__name__}() instead"
         )
     return given
 

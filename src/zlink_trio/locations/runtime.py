@@ -14,7 +14,7 @@ from zlink_trio.locations import layout
 from zlink_trio.locations.discovery import Discovery, Watcher
 from zlink_trio.locations.layout import Descriptor
 from zlink_trio.locations.lease import Lease
-from zlink_trio.locations.status import CountingStore, Reporter
+from zlink_trio.locations.status import Reporter, StoreView
 from zlink_trio.locations.store import URGENT, LocationStore
 
 _RELEASE_TIMEOUT = 2.0
@@ -24,9 +24,16 @@ class Locations:
     """A host's use of its location store. ``shared`` says that the application added the store."""
 
     def __init__(
-        self, host: Host, store: LocationStore, *, shared: bool, lease: float, poll_interval: float
+        self,
+        host: Host,
+        store: LocationStore,
+        *,
+        shared: bool,
+        trusted: bool,
+        lease: float,
+        poll_interval: float,
     ) -> None:
-        self.store: LocationStore = CountingStore(store, host.telemetry)
+        self.store: LocationStore = StoreView(store, host.telemetry, trusted)
         self.shared = shared
         self.lease = Lease(store, host.id, lease)
         self._host = host
@@ -83,7 +90,10 @@ class Locations:
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         async with trio.open_nursery() as nursery:
-            connection = await nursery.start(self._hold_open)
+            connection = trio.CancelScope()
+            await nursery.start(self._hold_open, connection)
+            # The store stays open past our own cancellation, so that the lease can be released.
+            connection.shield = True
             URGENT.set(True)
             try:
                 self._renew_now, self._poll_now = trio.Event(), trio.Event()
@@ -95,15 +105,15 @@ class Locations:
                     loops.start_soon(self._keep_polling)
                     task_status.started()
             finally:
-                await self._release()
-                connection.cancel()
+                try:
+                    await self._release()
+                finally:
+                    connection.cancel()
 
-    async def _hold_open(self, task_status: trio.TaskStatus[trio.CancelScope]) -> None:
-        """Keep the store open past our own cancellation, so that the lease can be released."""
-        with trio.CancelScope() as scope:
+    async def _hold_open(self, scope: trio.CancelScope, task_status: trio.TaskStatus[None]) -> None:
+        with scope:
             async with self.store.open():
-                scope.shield = True
-                task_status.started(scope)
+                task_status.started()
                 await trio.sleep_forever()
 
     async def _keep_lease(self) -> None:

@@ -12,6 +12,7 @@ one interpreter. ``batching.py`` describes the requests and answers.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import marshal
 import os
 import signal
@@ -95,8 +96,8 @@ class Database:
             self._locked_out = True
             refusal = [REFUSED, "another program holds the file's write lock"]
             reads = iter(self.answer([r for r in requests if r[0] != "commit"]))
-            answers = (refusal if r[0] == "commit" else next(reads, None) for r in requests)
-            return list(iter(answers.__next__, None))
+            answers = (refusal if r[0] == "commit" else next(reads, []) for r in requests)
+            return list(itertools.takewhile(bool, answers))
         if len(requests) <= 1 or not writes or self._file is None:
             return [[REFUSED, str(error)]] * len(requests)
         half = len(requests) // 2

@@ -120,11 +120,12 @@ class Reporter:
         return HealthStatus.HEALTHY, ""
 
 
-class CountingStore:
-    """One host's view of a store, which counts the calls that fail."""
+class StoreView:
+    """One host's view of a store, which counts failed calls and may take durability on trust."""
 
-    def __init__(self, store: LocationStore, telemetry: Telemetry) -> None:
+    def __init__(self, store: LocationStore, telemetry: Telemetry, trusted: bool) -> None:
         self._store = store
+        self._trusted = trusted
         self._telemetry = telemetry
 
     def __repr__(self) -> str:
@@ -145,7 +146,7 @@ class CountingStore:
         return await self._count("read", self._store.scan(prefix, after=after, limit=limit))
 
     async def durability_problem(self) -> str | None:
-        return await self._store.durability_problem()
+        return None if self._trusted else await self._store.durability_problem()
 
     async def _count(self, operation: str, call: Awaitable[T]) -> T:
         try:

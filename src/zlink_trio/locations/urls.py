@@ -20,9 +20,7 @@ _TLS_FILES = ("ca_file", "cert_file", "key_file")
 _ESCAPE = "percent-encode any / ? # [ ] in a password"
 
 
-def store_from_url(
-    url: str, *, trust_persistence: bool = False, create: bool = True
-) -> LocationStore:
+def store_from_url(url: str, *, create: bool = True) -> LocationStore:
     """The store that ``url`` names, not yet opened. Raises ``ConfigurationError``.
 
     Without ``create``, opening a SQLite file that is missing fails instead of making it.
@@ -31,11 +29,11 @@ def store_from_url(
     scheme, separator, rest = url.partition("://")
     match scheme.lower() + separator:
         case "memory://" if not rest:
-            return MemoryStore(trust_persistence=trust_persistence)
+            return MemoryStore()
         case "sqlite://":
             return _sqlite(rest, create)
         case "redis://" | "rediss://":
-            return _redis(url, trust_persistence)
+            return _redis(url)
     raise ConfigurationError(
         "a store URL is sqlite:///file, redis://host:port, rediss://host:port or memory://"
     )
@@ -50,7 +48,7 @@ def _sqlite(rest: str, create: bool) -> LocationStore:
     return SqliteStore(unquote(path[1:]), create=create, **_settings(query, ["timeout"]))
 
 
-def _redis(url: str, trust_persistence: bool) -> LocationStore:
+def _redis(url: str) -> LocationStore:
     try:
         from zlink_trio.locations.redis import RedisStore
     except ModuleNotFoundError as error:
@@ -68,8 +66,6 @@ def _redis(url: str, trust_persistence: bool) -> LocationStore:
     settings = _settings(parts.query, known)
     if secure:
         settings["tls"] = _tls(*(settings.pop(name, None) for name in _TLS_FILES))
-    if trust_persistence:
-        settings["trust_persistence"] = True
     return RedisStore(**address, **settings)
 
 
