@@ -92,7 +92,7 @@ def store_id_of(store: LocationStore, meta: Record) -> str:
 async def read_store_id(store: LocationStore) -> str | None:
     """Like ``store_id_of``; ``None`` for a store that no host has used."""
     (meta,) = await store.read([META_KEY])
-    return meta and store_id_of(store, meta)
+    return store_id_of(store, meta) if meta else None
 
 
 def json_object(text: bytes) -> dict[str, Any]:
