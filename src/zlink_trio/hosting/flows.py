@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import enum
 import logging
+import os
 import random
 import re
 import time
@@ -38,6 +39,8 @@ _CARRIER = re.compile(
 _PLAIN = re.compile(r"[\w.:/@{}$\[\]-]+", re.ASCII)
 _OUTCOMES = {"CapacityExceeded": "backpressured", "ShuttingDown": "shutdown"}
 _random = random.Random()  # Our own, so that an application's random.seed() repeats no ids.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
 
 
 class FlowLevel(enum.IntEnum):
