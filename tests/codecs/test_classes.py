@@ -8,7 +8,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import attrs
 import pytest
@@ -211,6 +211,7 @@ def test_a_local_class_may_name_itself():
     @attrs.frozen
     class Link:
         next: "Link | None" = None
+        registry: "ClassVar[OnlyForTypeCheckers]"  # noqa: F821
         note: Annotated[str, ["unhashable"]] = ""
 
     assert decode(Link, '{"next":{}}') == Link(Link())

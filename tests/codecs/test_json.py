@@ -155,6 +155,7 @@ WIRE = [
     (dict[Colour, int], {Colour.RED: 1}, '{"red":1}'),
     (dict[uuid.UUID, int], {ID: 1}, f'{{"{ID}":1}}'),
     (int | float | str, 1, "1"),
+    (zl.Int64 | bool, True, "true"),
     (float | Rank, Rank.LOW, "1"),
     (Literal["auto"] | int, "auto", '"auto"'),
     (list[int] | Player, [1], "[1]"),
@@ -296,6 +297,10 @@ def test_lenient_where_nothing_is_lost():
     assert repr(codec(float).decode(b"1")) == "1.0"
     assert codec(float).encode(1) == codec(float).encode(1.0)
     assert codec(list[int]).encode((Rank.LOW,)) == b"[1]"
+    word = enum.StrEnum("Word", "hi").hi
+    for tp in (dict[str, str], Any):
+        assert codec(tp).encode({word: word}) == b'{"hi":"hi"}'
+        assert repr(codec(tp).unstructure({word: word})) == "{'hi': 'hi'}"
     assert codec(None).decode(b"") is None
     assert codec(dt.datetime).decode(b'"2030-01-01T00:00:00.000Z"').tzinfo == dt.UTC
 
@@ -317,6 +322,15 @@ def test_a_deep_value_gives_a_short_error():
     with pytest.raises(zl.ProtocolError, match="is required") as caught:
         codec(Tree).structure(data)
     assert len(caught.value.message) < 200
+
+
+def test_the_depth_that_can_be_written():
+    data = 1
+    for _ in range(254):
+        data = [data]
+    assert codec(Any).decode(codec(Any).encode(data)) == data
+    with pytest.raises(zl.ProtocolError, match="nested too deeply"):
+        codec(Any).encode([data])
 
 
 def test_a_deeply_nested_type_compiles():

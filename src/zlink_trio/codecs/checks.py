@@ -66,7 +66,7 @@ def plain_copy(value: Any) -> Any:
             if not isinstance(key, str):
                 raise Invalid("expected keys that are str")
             try:
-                entries[key] = item if type(item) in _SCALARS else plain_copy(item)
+                entries[str.__str__(key)] = item if type(item) in _SCALARS else plain_copy(item)
             except Invalid as error:
                 error.within(Key(key))
                 raise
@@ -74,7 +74,7 @@ def plain_copy(value: Any) -> Any:
     if isinstance(value, float):
         return as_float(value)
     if isinstance(value, str | int):
-        return value
+        return str.__str__(value) if isinstance(value, str) else int.__int__(value)
     raise Invalid("expected plain JSON data: declare the value's type in place of Any")
 
 

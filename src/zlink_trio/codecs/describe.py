@@ -112,7 +112,7 @@ class _Describer:
             bound = dict(zip(origin.__type_params__, typing.get_args(tp), strict=False))
             shape = self.shape(substituted(origin.__value__, bound), where)
         elif isinstance(origin, type) and issubclass(origin, tuple) and hasattr(origin, "_fields"):
-            hints = hints_of(tp)
+            hints = hints_of(tp, origin._fields)
             places = (self.shape(hints.get(name, Any), where) for name in origin._fields)
             shape = Row(origin, tuple(places))
         else:

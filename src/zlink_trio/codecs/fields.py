@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NotRequired, Required, TypeVar
 
 import attrs
@@ -43,7 +43,7 @@ def fields_of(tp: Any) -> tuple[Field, ...]:
     cls = typing.get_origin(tp) or tp
     if not has_fields(cls):
         raise ConfigurationError(f"{type_name(tp)} is neither an attrs class nor a dataclass")
-    hints = hints_of(tp)
+    hints = hints_of(tp, _field_names(cls))
     fields = tuple(_keys(cls, hints) if is_typed_dict(cls) else _attributes(cls, hints))
     spelled: dict[str, Field] = {}
     for field in fields:
@@ -59,14 +59,22 @@ def type_name(tp: Any) -> str:
     return tp.__name__ if isinstance(tp, type) else repr(tp).replace("typing.", "")
 
 
-def hints_of(tp: Any) -> dict[str, Any]:
-    """A class's annotations, with quoted names and type variables resolved."""
+def _field_names(cls: Any) -> Collection[str]:
+    if attrs.has(cls):
+        return attrs.fields_dict(cls)
+    if is_typed_dict(cls):
+        return inspect.get_annotations(cls)
+    return {field.name for field in dataclasses.fields(cls)}
+
+
+def hints_of(tp: Any, wanted: Collection[str]) -> dict[str, Any]:
+    """The ``wanted`` annotations of a class, with quoted names and type variables resolved."""
     hints: dict[str, Any] = {}
     cls = typing.get_origin(tp) or tp
     arguments = dict(_type_arguments(tp))
     for owner in reversed(cls.__mro__):
         try:
-            if own := inspect.get_annotations(owner):
+            if own := {k: v for k, v in inspect.get_annotations(owner).items() if k in wanted}:
                 # One class at a time, so that a class defined in a function can name itself.
                 space = {"__annotations__": own, "__module__": owner.__module__}
                 names = {p.__name__: p for p in (owner, *getattr(owner, "__type_params__", ()))}

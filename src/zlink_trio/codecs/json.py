@@ -18,6 +18,8 @@ from zlink_trio.codecs.writing import Writer
 
 LARGE = 32 * 1024
 
+_REFUSALS = (TypeError, ValueError, OverflowError)
+
 
 def uncollected(decode: Callable[[Any], T], message: Any) -> T:
     """Decode a ``LARGE`` message with the cycle collector paused.
@@ -86,6 +88,7 @@ def parse(payload: bytes) -> Any:
 def encoder(shape: Shape, serialize: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
     """The ``encode`` of a format that takes plain data."""
     write = Writer(exclusive=True).build(shape)
+    copier = functools.cache(lambda: depth_checked(Writer(exclusive=False).build(shape)))
 
     def encode(value: Any) -> bytes:
         try:
@@ -94,7 +97,12 @@ def encoder(shape: Shape, serialize: Callable[[Any], bytes]) -> Callable[[Any], 
             raise Invalid(TOO_DEEP) from None
         try:
             return serialize(data)
-        except (TypeError, ValueError, OverflowError):
+        except _REFUSALS:
+            # It may be only that a key is a subclass of str, as a StrEnum is.
+            data = copier()(value)
+        try:
+            return serialize(data)
+        except _REFUSALS:
             raise unwritable(data) from None
 
     return encode

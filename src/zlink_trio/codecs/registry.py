@@ -103,6 +103,8 @@ class Codecs:
 
     def for_reply(self, tp: Any, request_content_type: str) -> TypeCodec[Any]:
         """The request's format if it can carry ``tp``, else the one that ``tp`` is sent with."""
+        if tp is bytes:
+            return RAW_CODEC
         return (
             self._by_content.get((tp, request_content_type))
             or self._find(tp, request_content_type)

@@ -36,7 +36,10 @@ class _Frozen:
 
 
 class Writer(Generator):
-    """``exclusive`` data goes straight to a serializer, so it may share lists with the value."""
+    """``exclusive`` data goes straight to a serializer, so it may share parts with the value.
+
+    Other data is a copy, in which a subclass of ``str`` or ``int`` has become the class itself.
+    """
 
     def inline(self, shape: Shape, value: str, path: Path) -> str:
         match shape:
@@ -52,6 +55,11 @@ class Writer(Generator):
                 return self.attempt(lookup, "(KeyError, TypeError)", _expected(shape), path)
         self.refuse_if(f"not ({self._fits(shape, value)})", _expected(shape), path)
         match shape:
+            case Plain() if shape.cls in (str, int) and not self.exclusive:
+                name = shape.cls.__name__
+                return self.assign(
+                    f"{value} if type({value}) is {name} else {name}.__{name}__({value})"
+                )
             case Plain():
                 return value
             case Converted():
@@ -156,7 +164,9 @@ class Writer(Generator):
 
 def _breadth(shape: Shape) -> int:
     """Narrow members are tested first: an ``IntEnum`` is an int too, and a float takes ints."""
-    return 2 if isinstance(shape, Plain) and shape.cls is float else int(isinstance(shape, Plain))
+    if not isinstance(shape, Plain):
+        return 1
+    return 0 if shape.cls is bool else 3 if shape.cls is float else 2
 
 
 def _has_keys_of(shape: Record, value: abc.Mapping[str, Any]) -> bool:
