@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ import orjson
 
 from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.base import Invalid, shortened
-from zlink_trio.codecs.json import parse
+from zlink_trio.codecs.json import LARGE, parse, uncollected
 from zlink_trio.codecs.shapes import Record
 from zlink_trio.codecs.text import Parser, text_parser
 from zlink_trio.contracts import ConfigurationError, ProtocolError
@@ -76,6 +77,8 @@ def _merged(
 
     def bind(request: HttpRequest) -> Any:
         if body := request.body:
+            if len(body) > LARGE and gc.isenabled():
+                return uncollected(bind, request)
             if request._fields.get(b"content-type") != b"application/json":
                 _check_content_type(request)
             try:

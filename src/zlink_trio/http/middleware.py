@@ -41,11 +41,7 @@ def time_out(context: HttpContext, seconds: float) -> None:
 
 
 class Timer(Protocol):
-    """Cancels ``scope`` at the deadline."""
-
-    scope: trio.CancelScope
-
-    def set(self, deadline: float) -> None: ...
+    overdue: bool  # Whether a cancellation means that the request's own time ran out.
 
 
 class Middleware:
@@ -92,39 +88,36 @@ class Pipeline:
         request, route = context.request, context._route
         scope = self._container.new_scope()
         entered: list[tuple[Handler, tuple[Any, HttpContext]]] = []
+        culprit = ""
         try:
-            with trio.CancelScope() as timer.scope:
-                culprit = ""
-                try:
-                    for middleware in self._middleware:
-                        culprit, provider = middleware.name, middleware.provider
-                        made = (
-                            provider.get(scope)
-                            if provider.immediate
-                            else await provider.build(scope)
-                        )
-                        call = (made, context)
-                        if hook := middleware.before:
-                            answer = hook.invoke(None, call, scope)
-                            if hook.awaits:
-                                answer = await answer
-                            if isinstance(answer, HttpResponse):
-                                context._adopt(answer)
-                        if middleware.after:
-                            entered.append((middleware.after, call))
-                        if context._body is not None:
-                            break
-                    else:
-                        culprit = route.name
-                        context._settle(await route.invoke(route.bind(request), request, scope))
-                except Exception as error:
-                    fail(context, error, culprit)
-                await _unwind(entered, context, scope)
-            if timer.scope.cancelled_caught:
-                time_out(context, self._timeout)
-                with trio.move_on_after(min(self._timeout, _GRACE_SECONDS)):
-                    await _unwind(entered, context, scope)
+            try:
+                for middleware in self._middleware:
+                    culprit, provider = middleware.name, middleware.provider
+                    made = (
+                        provider.get(scope) if provider.immediate else await provider.build(scope)
+                    )
+                    call = (made, context)
+                    if hook := middleware.before:
+                        answer = hook.invoke(None, call, scope)
+                        if hook.awaits:
+                            answer = await answer
+                        if type(answer) is HttpResponse:
+                            context._adopt(answer)
+                    if middleware.after:
+                        entered.append((middleware.after, call))
+                    if context._body is not None:
+                        break
+                else:
+                    culprit = route.name
+                    context._settle(await route.invoke(route.bind(request), request, scope))
+            except Exception as error:
+                fail(context, error, culprit)
+            await _unwind(entered, context, scope)
         except BaseException as error:
+            if timer.overdue:
+                time_out(context, self._timeout)
+                with trio.move_on_after(min(self._timeout, _GRACE_SECONDS), shield=True):
+                    await _unwind(entered, context, scope)
             await scope.aclose(error)
             raise
         if scope.exits is not None:
@@ -145,7 +138,7 @@ async def _unwind(
             answer = hook.invoke(None, call, scope)
             if hook.awaits:
                 answer = await answer
-            if isinstance(answer, HttpResponse):
+            if type(answer) is HttpResponse:
                 context._adopt(answer)
         except Exception as error:
             fail(context, error, hook.name)

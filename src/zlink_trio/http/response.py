@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Self, TypeAlias, final
@@ -16,17 +17,21 @@ _is_value = re.compile(r"[\t\x20-\x7e\x80-\xff]*").fullmatch
 
 def header_line(name: str, value: str) -> bytes:
     """One header as it is sent, or ``ValueError`` if it could break out of its line."""
-    if not _is_name(name):
-        raise ValueError(f"{name!r} is not a valid header name")
     if not isinstance(value, str):
         raise TypeError(f"header {name}: the value must be a str, not {type(value).__name__}")
-    if not _is_value(value):
+    if not ((value.isascii() and value.isprintable()) or _is_value(value)):
         raise ValueError(
             f"header {name}: a value cannot hold CR, LF, other control characters or text outside "
             "Latin-1; percent-encode it"
         )
-    value = value.strip(" \t")
-    return f"{name}: {value}\r\n".encode("latin-1")
+    return _line_start(name) + value.strip(" \t").encode("latin-1") + b"\r\n"
+
+
+@functools.lru_cache(1024)
+def _line_start(name: str) -> bytes:
+    if not _is_name(name):
+        raise ValueError(f"{name!r} is not a valid header name")
+    return f"{name}: ".encode()
 
 
 class ResponseHeaders(MutableMapping[str, str]):
@@ -36,9 +41,11 @@ class ResponseHeaders(MutableMapping[str, str]):
 
     def __init__(self, headers: HeaderPairs | None = None) -> None:
         self._lines: dict[str, bytes] = {}  # By lower-case name: checked, and ready to send.
+        if headers is None:
+            return
         if isinstance(headers, ResponseHeaders):
             self._lines.update(headers._lines)
-        elif headers:
+        else:
             for name, value in headers.items() if isinstance(headers, Mapping) else headers:
                 self.add(name, value)
 
@@ -71,10 +78,10 @@ class ResponseHeaders(MutableMapping[str, str]):
         return [line.partition(b": ")[2].decode("latin-1") for line in lines]
 
     def _put(self, name: str, value: str) -> None:
-        if name.lower() == "set-cookie":
+        if (key := name.lower()) == "set-cookie":
             self.add(name, value)
         else:
-            self[name] = value
+            self._lines[key] = header_line(name, value)
 
     def _merge(self, other: ResponseHeaders) -> None:
         """Take over ``other``'s headers. Cookies add up."""

@@ -31,6 +31,7 @@ class Connection:
         "_caught_up",
         "_early",
         "_ended",
+        "_input",
         "_pump",
         "_queue",
         "_socket",
@@ -47,6 +48,7 @@ class Connection:
     def __init__(self, pump: Pump, sock: Socket, peer: Address) -> None:
         self._pump = pump
         self._socket = sock
+        self._input = pump.watch(sock)
         self._tls: TlsLayer | None = None
         self._queue: list[bytes] = []  # Written, but neither encrypted nor offered to the socket.
         self._backlog: memoryview | None = None  # What the socket would not take.
@@ -95,7 +97,7 @@ class Connection:
             await trio.lowlevel.checkpoint()
         while not (self._early or self._ended or self.closing):
             try:
-                await self._pump.network.wait_readable(self._socket)
+                await self._input.wait()
             except trio.ClosedResourceError:
                 continue
             if not (self._early or self.closing) and (data := self._read(size)):
@@ -107,18 +109,20 @@ class Connection:
         """Whether bytes have arrived that ``receive`` has not yet given. It does not wait."""
         if not (self._early or self._ended or self.closing):
             self._early = self._read(READ_SIZE)
-            if self._early:
-                self._pump.network.interrupt(self._socket)
+            if (self._early or self._ended) and not self.closing:
+                self._input.interrupt()
         return bool(self._early)
 
     def _read(self, size: int) -> bytes:
         try:
             data = self._socket.recv(size)
         except BlockingIOError:
+            self._input.ready = False
             return b""
         except OSError as error:
             self.abort(error)
             return b""
+        self._input.ready = len(data) == size or self._input.hung_up
         if not data:
             self._ended = True
         return data if self._tls is None else self._decrypt(self._tls, data)
@@ -174,7 +178,7 @@ class Connection:
             self.flush()
         if not self.closing:
             self.closing = True
-            self._pump.network.interrupt(self._socket)
+            self._input.interrupt()
 
     def abort(self, error: OSError | None = None) -> None:
         """Close the socket now and drop what is unsent."""
@@ -186,7 +190,9 @@ class Connection:
         self._backlog = self.on_drained = None
         self.unsent = 0
         sock, self._socket = self._socket, _CLOSED
-        self._pump.network.interrupt(sock)
+        self._input.forget()
+        if self._caught_up is not None:
+            self._pump.network.interrupt(sock)
         sock.close()
 
     async def aclose(self) -> None:
@@ -209,10 +215,11 @@ class Connection:
 
     async def _discard_input(self) -> None:
         self._socket.shutdown(socket.SHUT_WR)
+        self._tls = None
         while not self._ended:
-            with contextlib.suppress(BlockingIOError, trio.ClosedResourceError):
-                await self._pump.network.wait_readable(self._socket)
-                self._ended = not self._socket.recv(4 * READ_SIZE)
+            with contextlib.suppress(trio.ClosedResourceError):
+                await self._input.wait()
+            self._read(4 * READ_SIZE)
 
     def _transmit(self, data: bytes) -> None:
         if not data:

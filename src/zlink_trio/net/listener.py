@@ -86,7 +86,7 @@ class Listener:
         self._tls = tls
         self._handshake_timeout = handshake_timeout
         self._refuse = refuse
-        self._pump = Pump(network)
+        self._pump = Pump(network, many=True)
         self._acceptors: list[Acceptor] = []
         self._refusing = 0
         self._complained = -inf

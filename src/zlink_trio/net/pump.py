@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 import trio
 
-from zlink_trio.net.network import Network
+from zlink_trio.net import readiness
+from zlink_trio.net.network import Network, Socket, SocketNetwork
+from zlink_trio.net.readiness import Readiness
 
 if TYPE_CHECKING:
     from zlink_trio.net.connection import Connection
@@ -18,15 +21,22 @@ class Pump:
     """Flushes each connection that was written to, once per loop pass.
 
     It must be running for as long as its connections are open. A connection gets a task of its
-    own here only while its peer is behind.
+    own here only while its peer is behind. ``many`` makes waiting for input cheaper for a
+    crowd of connections, and a little slower for a lone one.
     """
 
     nursery: trio.Nursery
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, *, many: bool = False) -> None:
         self.network = network
+        self._poller = None
+        if sys.platform == "linux" and many and type(network) is SocketNetwork:
+            self._poller = readiness.Poller()
         self.written: list[Connection] = []
         self._sleeper = trio.lowlevel.ParkingLot()
+
+    def watch(self, sock: Socket) -> Readiness:
+        return self._poller.watch(sock) if self._poller else Readiness(self.network, sock)
 
     def wake(self) -> None:
         """Call this when ``written`` stops being empty."""
@@ -34,6 +44,8 @@ class Pump:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self.nursery:
+            if self._poller is not None:
+                await self.nursery.start(self._poller.run)
             task_status.started()
             while True:
                 if self.written:
