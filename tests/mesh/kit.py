@@ -109,6 +109,10 @@ class Node:
         self.app = make_app(basics, *configurers)
         self.get = self.app.get
 
+    async def start_and_stop(self):
+        async with self.app.running():
+            pass
+
     @property
     def mesh(self):
         return self.get(zl.RouteMeshRuntime).status("m")

@@ -20,6 +20,7 @@ from zlink_trio.locations.layout import Descriptor
 from zlink_trio.locations.runtime import Locations
 from zlink_trio.mesh.link import Ending, Link
 from zlink_trio.mesh.settings import peer_endpoint
+from zlink_trio.mesh.transport import OwnAddress
 from zlink_trio.net.endpoints import Endpoint
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _FIRST_RETRY = 0.02
 _LONGEST_RETRY = 0.5
+_SELF_RETRY = 30.0  # An address that led back to this node may yet come to mean another.
 
 
 class Dialer:
@@ -48,7 +50,7 @@ class Dialer:
     async def run(self) -> None:
         node, delay = self._node, _FIRST_RETRY
         with self.scope:
-            while not self.is_self:
+            while True:
                 if self.node_id not in node.peers:
                     await self._dial()
                 self.tried.set()
@@ -59,7 +61,7 @@ class Dialer:
                     await node.peers[self.node_id].link.ended.wait()
                     if trio.current_time() > linked_at + _LONGEST_RETRY:
                         delay = _FIRST_RETRY
-                await trio.sleep(delay * random.uniform(0.5, 1))
+                await trio.sleep(_SELF_RETRY if self.is_self else delay * random.uniform(0.5, 1))
                 delay = min(delay * 2, _LONGEST_RETRY)
         self.tried.set()
 
@@ -67,6 +69,9 @@ class Dialer:
         node = self._node
         try:
             link = node.link_for(await node.socket.dial(self.endpoint), self.expected_id)
+        except OwnAddress:
+            self.node_id, self.failure = node.node_id, ""
+            return
         except OSError as error:
             self._failed(error.strerror or str(error))
             return

@@ -11,6 +11,10 @@ import attrs
 from zlink_trio.net.endpoints import Endpoint
 
 
+class OwnAddress(Exception):
+    """``Socket.dial`` may raise this for the socket's own listener."""
+
+
 class Connection(Protocol):
     """Carries whole messages in order, both ways. It is never re-established."""
 

@@ -51,17 +51,19 @@ class Waiter(Alarm):
         self._settle(no_reply_in_time())
 
     async def wait(self) -> tuple[bytes, bytes]:
-        """The reply's head and body. Raises the error, or ``DeadlineExceeded``."""
+        """The reply's head and body. Raises the error, or ``DeadlineExceeded``. Call it once."""
         if self._answer is None:
             self._task = current_task()
             await wait_task_rescheduled(self._abort)
         else:
             await checkpoint()
-        answer = self._answer
-        if type(answer) is tuple:
-            return answer
-        assert isinstance(answer, FrameworkError)
-        raise answer
+        if type(self._answer) is tuple:
+            return self._answer
+        assert isinstance(self._answer, FrameworkError)
+        try:
+            raise self._answer
+        finally:  # The traceback holds this waiter; a cycle would keep the callers' messages too.
+            self._answer = b"", b""
 
     def _settle(self, answer: tuple[bytes, bytes] | FrameworkError) -> None:
         if self._answer is None:

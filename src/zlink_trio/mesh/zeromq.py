@@ -26,7 +26,14 @@ from zmq.backend import Socket as _Backend
 from zmq.utils.monitor import parse_monitor_message
 
 from zlink_trio.mesh.curve import ZAP_ENDPOINT, Keys, derive_keys, zap_reply
-from zlink_trio.mesh.transport import Connection, Receiver, Socket, SocketSettings, Transport
+from zlink_trio.mesh.transport import (
+    Connection,
+    OwnAddress,
+    Receiver,
+    Socket,
+    SocketSettings,
+    Transport,
+)
 from zlink_trio.mesh.wakeup import Wakeup
 from zlink_trio.net.endpoints import Endpoint
 
@@ -45,7 +52,7 @@ _LINGER_MS = 250
 _CURVE_OVERHEAD = 64
 _DIALLED = b"d"
 _SWEEP_DELAYS = (0.001, 0.01, 0.1)
-_WARNING_INTERVAL = 10.0
+_LOG_INTERVAL = 60.0
 
 _ENDINGS: dict[int, str] = {
     zmq.EVENT_CLOSED: "nothing accepts connections there",
@@ -126,6 +133,7 @@ class _Router:
             return made
 
         self.port = 0
+        self._bound = ""
         self.reading = False
         self.unread = Wakeup()
         self._owner = settings.owner
@@ -134,7 +142,7 @@ class _Router:
         self._dialled: dict[str, _Pipe] = {}
         self._ended: dict[_Pipe, str] = {}
         self._sweep_due = Wakeup()
-        self._warned_at = -inf
+        self._logged_at: dict[int, float] = {}
 
         self._zap = new_socket(zmq.REP)
         self._zap.bind(ZAP_ENDPOINT)
@@ -165,10 +173,13 @@ class _Router:
             cause = error.strerror if isinstance(error, OSError) else zmq.strerror(error.errno or 0)
             message = f"{self._owner} cannot listen on {endpoint}: {cause}"
             raise OSError(error.errno, message) from None
-        self.port = int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        self._bound = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.port = int(self._bound.rpartition(":")[2])
 
     async def dial(self, endpoint: Endpoint) -> Connection:
         address = await _resolve(endpoint)
+        if address == self._bound:  # To libzmq, hanging up on it would mean closing the listener.
+            raise OwnAddress
         if address in self._dialled:  # libzmq can only hang up on all connections to an address.
             return self._dialled[address]
         pipe = _Pipe(self, _DIALLED + os.urandom(8), address)
@@ -267,11 +278,10 @@ class _Router:
 
     def _log_refusal(self, kind: int, reason: str) -> None:
         # A TCP health check also hangs up without a word, and a refused peer keeps trying.
-        if kind == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
-            log.debug("%s refused a connection: %s", self._owner, reason)
-        elif trio.current_time() > self._warned_at + _WARNING_INTERVAL:
-            self._warned_at = trio.current_time()
-            log.warning("%s refused a connection: %s", self._owner, reason)
+        level = logging.INFO if kind == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL else logging.WARNING
+        if trio.current_time() > self._logged_at.get(kind, -inf) + _LOG_INTERVAL:
+            self._logged_at[kind] = trio.current_time()
+            log.log(level, "%s refused a connection: %s", self._owner, reason)
 
     async def _sweep(self) -> None:
         while True:
