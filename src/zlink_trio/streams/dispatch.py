@@ -17,6 +17,7 @@ from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.marks import HandlerMark, marked
 from zlink_trio.hosting.problems import Problems
 from zlink_trio.hosting.signatures import name_of
+from zlink_trio.mesh.context import DispatchKind, MessageContext
 from zlink_trio.streams.packets import StreamPacket
 from zlink_trio.streams.session import Session
 from zlink_trio.wire.frames import name_fault
@@ -30,6 +31,13 @@ _CALLBACKS = {"on_connected": (), "on_packet": ("packet",), "on_disconnected": (
 _SESSION: Getter = operator.attrgetter("_client.session")
 _GIVEN: dict[Any, Getter] = {
     StreamPacket: lambda packet: packet,
+    MessageContext: lambda packet: MessageContext(
+        packet_name=packet.name,
+        content_type=packet.content_type,
+        metadata=packet.metadata,
+        kind=DispatchKind.REQUEST if packet.is_request else DispatchKind.SEND,
+        correlation_id=packet._frame.correlation_id,
+    ),
 }
 
 
