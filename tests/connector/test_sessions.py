@@ -8,7 +8,6 @@ import trustme
 from google.protobuf.wrappers_pb2 import StringValue
 
 import zlink_trio as zl
-from tests.connector.scripted import SCRIPTS
 from tests.support.browser import in_browser
 from tests.support.hosts import free_port, make_app, until
 from zlink_trio import wire
@@ -86,7 +85,7 @@ def serving(urls, pems):
             node.listen(urls[scheme])
         http = options.http().listen(urls["http"]).map_stream("/stream", "edge")
         http.map_content("/", "<!doctype html>", "text/html")
-        http.map_content("/zlink.js", SCRIPTS["/zlink.js"].read_bytes(), "text/javascript")
+        http.map_connector("/zlink.js")
 
     return lambda: make_app(configure).running()
 
@@ -172,7 +171,8 @@ async def test_the_browser_connector(serving, urls):
     script = """async () => {
       const client = await (await import("/zlink.js")).connect("/stream");
       const text = "값 ".repeat(9000);
-      const seen = await client.request("Show", { text }, { metadata: { a: "값" }, compress: true });
+      const options = { metadata: { a: "값" }, compress: true };
+      const seen = await client.request("Show", { text }, options);
       client.send("Shout", { text: "hi ".repeat(999) });
       return [
         seen.text === text,
