@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf
 
 import attrs
 
@@ -29,9 +30,9 @@ class Settings:
             optional = name in ("bind_timeout", "heartbeat_timeout")
             whole = name.startswith("max_")
             numeric = type(value) is int or (isinstance(value, float) and not whole)
-            if not ((numeric and value > 0) or (optional and value is None)):
+            if not ((numeric and 0 < value < inf) or (optional and value is None)):
                 sound = False
-                wanted = f"a {'whole ' * whole}number above 0{', or None' * optional}"
+                wanted = f"a {'whole' if whole else 'finite'} number above 0{', or None' * optional}"
                 yield f"{name} must be {wanted}, not {value!r}"
         if not sound:
             return
