@@ -20,7 +20,7 @@ class LlhttpParser:
     def on_header(self, name: bytes, value: bytes) -> None:
         self._fields[name.lower()] = value.rstrip()
 
-    def parse(self: Any, head: bytes) -> Head:
+    def parse(self, head: bytes) -> Head:
         fields = self._fields = {}
         try:
             HttpRequestParser(self).feed_data(head)
@@ -28,10 +28,9 @@ class LlhttpParser:
             pass
         except HttpParserError:
             return parse_with_h11(head)
-        lines = head.split(b"\r\n")
-        words = lines[0].split(b" ")
+        words = head.partition(b"\r\n")[0].split(b" ")
         if (
-            len(lines) == len(fields) + 3  # No header is repeated or folded.
+            head.count(b"\n") == len(fields) + 2  # No header is repeated or folded.
             and len(words) == 3
             and words[2] == b"HTTP/1.1"
             and words[1].isascii()

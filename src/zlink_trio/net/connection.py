@@ -238,7 +238,9 @@ class Connection:
         if sent < len(data):
             self._backlog = memoryview(data)[sent:]
             self.unsent += len(data) - sent
-            if self._caught_up is None:
+            if self._pump.nursery is None:
+                self.abort(BrokenPipeError("the connection outlived its pump"))
+            elif self._caught_up is None:
                 self._caught_up = trio.Event()
                 self._pump.nursery.start_soon(self._catch_up, self._caught_up)
 

@@ -101,8 +101,7 @@ class Listener:
             raise OSError(error.errno, f"cannot listen on {self.endpoint}: {cause}") from None
         try:
             self.endpoint = attrs.evolve(self.endpoint, port=self._acceptors[0].getsockname()[1])
-            async with trio.open_nursery() as self._nursery:
-                await self._nursery.start(self._pump.run)
+            async with self._pump.running(), trio.open_nursery() as self._nursery:
                 self.accepting = True
                 for acceptor in self._acceptors:
                     self._nursery.start_soon(self._accept_forever, acceptor)

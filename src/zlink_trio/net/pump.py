@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 import trio
@@ -25,10 +27,9 @@ class Pump:
     crowd of connections, and a little slower for a lone one.
     """
 
-    nursery: trio.Nursery
-
     def __init__(self, network: Network, *, many: bool = False) -> None:
         self.network = network
+        self.nursery: trio.Nursery | None = None  # While it runs.
         self._poller = None
         if sys.platform == "linux" and many and type(network) is SocketNetwork:
             self._poller = readiness.Poller()
@@ -43,16 +44,34 @@ class Pump:
         self._sleeper.unpark_all()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        async with trio.open_nursery() as self.nursery:
-            if self._poller is not None:
-                await self.nursery.start(self._poller.run)
+        async with self.running():
             task_status.started()
-            while True:
-                if self.written:
-                    await trio.lowlevel.checkpoint()
-                else:
-                    await self._sleeper.park()
-                batch = self.written[:_FLUSHES_PER_PASS]
-                del self.written[:_FLUSHES_PER_PASS]
-                for connection in batch:
-                    connection.flush()
+            await trio.sleep_forever()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Run to the very end of the block, so that cancelled tasks in it can still close well."""
+        scope = trio.CancelScope(shield=True)
+        async with trio.open_nursery() as nursery:
+            try:
+                await nursery.start(self._work, scope)
+                yield
+            finally:
+                self.nursery = None
+                scope.cancel()
+
+    async def _work(self, scope: trio.CancelScope, task_status: trio.TaskStatus[None]) -> None:
+        with scope:
+            async with trio.open_nursery() as self.nursery:
+                if self._poller is not None:
+                    await self.nursery.start(self._poller.run)
+                task_status.started()
+                while True:
+                    if self.written:
+                        await trio.lowlevel.checkpoint()
+                    else:
+                        await self._sleeper.park()
+                    batch = self.written[:_FLUSHES_PER_PASS]
+                    del self.written[:_FLUSHES_PER_PASS]
+                    for connection in batch:
+                        connection.flush()
