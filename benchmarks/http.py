@@ -106,8 +106,8 @@ def flat_out(module: str, work: Work, run: Run) -> Sample:
     with serving(module, work) as (process, _, url), tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "request.lua")
         script.write_text("\n".join(lines))
-        refused = {"refused": True} if work.answer is None else {}
-        return wrk(url, run, process, connections=work.connections, script=script, **refused)
+        refused = work.answer is None
+        return wrk(url, run, process, connections=work.connections, script=script, refused=refused)
 
 
 @functools.cache

@@ -93,7 +93,7 @@ class Watch:
 @pytest.mark.parametrize("middleware", [False, True])
 async def test_a_slow_handler_is_cancelled_and_the_connection_lives(web_server, middleware):
     def routes(http):
-        limited(handler_timeout=0.1)(http.use(Watch) if middleware else http)
+        limited(handler_timeout=0.25)(http.use(Watch) if middleware else http)
 
     async with web_server(routes) as web:
         client = await web.connect()

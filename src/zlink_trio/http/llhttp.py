@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
 from zlink_trio.http.heads import Fields, Head, parse_with_h11

@@ -51,10 +51,11 @@ class Pump:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Run to the very end of the block, so that cancelled tasks in it can still close well."""
-        scope = trio.CancelScope(shield=True)
+        scope = trio.CancelScope()
         async with trio.open_nursery() as nursery:
             try:
                 await nursery.start(self._work, scope)
+                scope.shield = True  # Not before: a cancelled start waits for its task to end.
                 yield
             finally:
                 self.nursery = None
