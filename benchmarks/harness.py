@@ -116,8 +116,8 @@ class Server:
 
 def cpu_seconds(pid: int) -> float:
     """User and system time of all threads of a process."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    # The clock that clock_getcpuclockid(3) gives on Linux. /proc counts only in steps of 10 ms.
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def rss(pid: int) -> int:
