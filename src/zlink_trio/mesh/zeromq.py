@@ -48,6 +48,7 @@ _get: Any = _Backend.get
 
 _MESSAGES_PER_PASS = 64
 _BYTES_PER_PASS = 128 * 1024
+_QUIET_PASSES = 2
 _LINGER_MS = 250
 _CURVE_OVERHEAD = 64
 _DIALLED = b"d"
@@ -220,7 +221,11 @@ class _Router:
                 nursery.start_soon(self._authenticate, self._keys)
             descriptor = self.socket.fileno()
             while True:
-                self._read()
+                # Asking epoll again can wait until what was read has been answered.
+                quiet_passes = 0 if self._read() else _QUIET_PASSES
+                while quiet_passes < _QUIET_PASSES:
+                    await trio.lowlevel.checkpoint()
+                    quiet_passes = 0 if self._read() else quiet_passes + 1
                 await trio.lowlevel.wait_readable(descriptor)
 
     async def _read_leftovers(self) -> None:
@@ -228,7 +233,8 @@ class _Router:
             await self.unread.wait()
             self._read()
 
-    def _read(self) -> None:
+    def _read(self) -> bool:
+        """Deliver a bounded amount of input. Says whether there was any."""
         sock, pipes = self.socket, self._pipes
         messages, size = _MESSAGES_PER_PASS, _BYTES_PER_PASS
         self.reading = True
@@ -236,7 +242,7 @@ class _Router:
             if not messages or size < 0:
                 self.unread.set()
                 self.reading = False
-                return
+                return True
             route = _recv(sock, _LAST)
             message = _recv(sock, _LAST)
             while _get(sock, _RCVMORE):  # No node sends more parts.
@@ -254,6 +260,7 @@ class _Router:
         self.reading = False
         if self._ended:
             self._report_ended()
+        return messages < _MESSAGES_PER_PASS
 
     def _report_ended(self) -> None:
         ended, self._ended = self._ended, {}
