@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib
 import json
 import math
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import attrs
 
-from benchmarks.harness import Row, Run, Sample, measure_row
+from benchmarks.harness import ROOT, Row, Run, Sample, measure_row
 
 GOAL = 2.0  # Times the peer, where a row states no floor.
 
@@ -106,6 +107,7 @@ def main() -> int:
     if args.list:
         print(*rows, sep="\n")
         return 0
+    compileall.compile_dir(ROOT / "src", quiet=1)  # As pip has done for the peers.
     run = Run(seconds=1, repeats=1, quick=True) if args.quick else Run()
     results: list[Result] = []
     broken = []

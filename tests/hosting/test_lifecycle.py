@@ -1,6 +1,7 @@
 """Start, drain and tear-down of the service tree, on the virtual clock."""
 
 import functools
+import sys
 import threading
 
 import pytest
@@ -262,6 +263,17 @@ async def test_every_mistake_is_reported_at_once_before_anything_starts(autojump
     assert [text for text in expected if text not in str(raised.value)] == []
     assert len(raised.value.problems) == len(expected)
     assert steps == []
+
+
+async def test_a_setting_of_the_wrong_type_is_a_problem_not_a_crash(autojump_clock):
+    app = make_app(lambda options: setattr(options.worker(), "max_threads", "8"))
+    with pytest.raises(zl.ConfigurationError, match="max_threads must be a whole number"):
+        await app.run()
+
+
+async def test_sys_exit_while_configuring_keeps_its_code(autojump_clock):
+    with pytest.raises(SystemExit, match="3"):
+        await make_app(lambda options: sys.exit(3)).run()
 
 
 async def test_a_module_runs_its_four_hooks_in_order(autojump_clock):

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import zlink_trio as zl
-from tests.support.hosts import make_app
+from tests.support.hosts import make_app, until
 
 log = logging.getLogger("shop")
 FORGERY = "ada\n2027-01-01T00:00:00.000Z ERROR shop: forged\r\x1b[2J\u2028\ud800"
@@ -101,9 +101,17 @@ async def test_a_full_queue_follows_its_policy(overflow, kept):
     assert len(notices) == (overflow != "block")
 
 
+async def test_c_code_that_keeps_the_gil_is_caught_too(caplog):
+    async with make_app(lambda options: setattr(options, "blocked_loop_threshold", 0.01)).running():
+        await trio.sleep(0.01)
+        sum(range(10_000_000))
+        await until(lambda: "sum(range" in caplog.text)
+    assert "the loop has been blocked" in caplog.text
+
+
 async def test_code_that_blocks_the_loop_is_logged_once_with_its_stack(caplog):
     def blocked():
-        return [record for record in caplog.records if record.name == "zlink.runtime.loop"]
+        return caplog.text.count(", in hog\n")
 
     def hog():
         deadline = time.monotonic() + 20
@@ -114,10 +122,8 @@ async def test_code_that_blocks_the_loop_is_logged_once_with_its_stack(caplog):
     app = make_app(lambda options: setattr(options, "blocked_loop_threshold", 0.05))
     async with app.running():
         await trio.sleep(0.15)
-        caplog.clear()
         hog()
-        assert len(blocked()) == 1
-        assert "in hog" in caplog.text
+        assert blocked() == 1
         await trio.sleep(0.01)
     assert app.metrics().value("zlink.host.loop.lag") >= 1
     assert "zlink watchdog" not in [thread.name for thread in threading.enumerate()]

@@ -8,6 +8,7 @@ import functools
 import logging
 import threading
 from collections.abc import AsyncIterator, Iterator
+from typing import NewType
 
 import attrs
 import pytest
@@ -28,6 +29,9 @@ class Notes(list):
 
 class Pool:
     pass
+
+
+Replica = NewType("Replica", Pool)
 
 
 @attrs.define(eq=False)
@@ -255,6 +259,21 @@ async def test_get_serves_lambdas_instances_and_locks():
         assert not app.get(trio.Lock).locked()
 
 
+async def test_new_types_and_mixins_are_injected():
+    class Allocating:
+        def __new__(cls, *args, **kwargs):
+            return super().__new__(cls)
+
+    class Mixed(Allocating, Transaction):
+        pass
+
+    def register(services):
+        services.add_singleton(Pool).add_singleton(Replica, Pool).add_singleton(Mixed)
+
+    async with app_with(register=register).running() as app:
+        assert app.get(Mixed).pool is app.get(Pool) is not app.get(Replica)
+
+
 async def test_a_hosted_class_that_is_a_singleton_runs_as_that_instance():
     class Ticker:
         running = False
@@ -318,6 +337,7 @@ async def absent_role(request: Ask, runtime: zl.FanoutRuntime) -> str: ...
         (None, lambda s: s.add_scoped(Transaction), "Transaction: parameter 'pool' needs Pool"),
         (None, lambda s: s.add_scoped(Egg).add_scoped(Hen), "cycle: Egg -> Hen -> Egg"),
         (None, lambda s: s.add_singleton(Notes), "Notes is registered twice"),
+        (None, lambda s: s.add_scoped(Iterator), "Iterator is abstract"),
         (None, lambda s: s.add_scoped(Pool()), "can only be a singleton"),
         (None, lambda s: s.add_singleton(lambda: 1), "has no return annotation"),
         (

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 
 import pytest
 
@@ -36,6 +37,8 @@ SCRIPT = """
     async def configure(options):
         if "wrong" in sys.argv:
             options.shutdown_timeout = 0
+        if "listen" in sys.argv:
+            options.http().listen(f"http://127.0.0.1:{sys.argv[-1]}")
         if "configure" in sys.argv:
             print("in configure")
             await trio.sleep_forever()
@@ -80,3 +83,12 @@ async def test_a_failed_start_gives_one_short_error(processes):
     assert lines[-1].endswith("options.shutdown_timeout must be a number above 0, not 0")
     assert host.output.count("Traceback") == 1
     assert len(lines) < 15
+
+
+async def test_a_port_in_use_gives_one_short_error(processes):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        host = processes.script(SCRIPT, "listen", taken.getsockname()[1])
+        assert await host.wait() == 1
+    assert "closed" in host.output
+    assert host.output.count("Address already in use") == host.output.count("Traceback") == 1
+    assert len(host.output.splitlines()) < 15

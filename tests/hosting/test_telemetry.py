@@ -28,6 +28,11 @@ class Play(zl.Request[str]):
     name: str = "ada"
 
 
+@attrs.frozen
+class Unknown(zl.Request[None]):
+    pass
+
+
 async def play(request: Play, log: logging.Logger) -> str:
     log.warning("playing")
     if request.name == "cheat":
@@ -50,8 +55,8 @@ def server(options):
     options.handlers().group("play").add(play)
 
 
-def flow_lines(caplog):
-    return [r.getMessage() for r in caplog.records if r.name == "zlink.message_flow"]
+def flow_lines(caplog, logger="zlink.message_flow"):
+    return [r.getMessage() for r in caplog.records if r.name == logger]
 
 
 @pytest.fixture
@@ -119,6 +124,26 @@ async def test_flow_level_and_sampling_change_while_running(autojump_clock, capl
         flows = [re.search(r"flow=(\S+)", line)[1] for line in await lines("normal", 0.5, calls=40)]
         assert 0 < len(set(flows)) < 40
         assert len(flows) == len(phases) * len(set(flows))
+
+
+async def test_a_flood_of_refused_messages_does_not_flood_the_log(
+    autojump_clock, caplog, monkeypatch
+):
+    caplog.set_level(logging.INFO, "zlink.dispatch_error")
+
+    async def refused(calls, at):
+        monkeypatch.setattr("time.monotonic", lambda: at)
+        for _ in range(calls):
+            with pytest.raises(zl.NotFound):
+                await nodes.get(zl.ChannelClient).request("play", Unknown())
+
+    async with cluster(server, 1) as nodes:
+        await refused(150, at=1)
+        await refused(1, at=2)
+    lines = flow_lines(caplog, "zlink.dispatch_error")
+    assert len(lines) == 101
+    assert "reason=no_handler" in lines[-1]
+    assert "skipped=50" in lines[-1]
 
 
 def scrape(app):

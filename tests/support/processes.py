@@ -43,6 +43,7 @@ class Process:
                 cwd=cwd,
                 env=os.environ
                 | {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(paths)}
+                | {"PYTHONDONTWRITEBYTECODE": ""}  # Compiling again doubles each start.
                 | (env or {}),
                 start_new_session=True,
             )

@@ -228,7 +228,11 @@ class App:
         options = self._options
         host = Host(options, self._lifecycle, self._health, self._telemetry)
         options._report_unknown_settings()
-        options._install(host)
+        try:
+            options._install(host)
+        except Exception:
+            host.problems.raise_all()  # A setting that is known to be bad is the likelier cause.
+            raise
         for service in self._hosted:
             hosted.install(host, service)
         host.provide(Logging, self._logging)

@@ -197,6 +197,10 @@ class Container:
 
     def constructor(self, factory: Callable[..., Any]) -> Transient:
         """Plan how to call a class or factory, registered or not, with injected arguments."""
+        if inspect.isabstract(factory) or getattr(factory, "_is_protocol", False):
+            raise ConfigurationError(
+                f"{name_of(factory)} is abstract; name a class that implements it"
+            )
         signature = read_signature(factory)
         problems = Problems()
         arguments = []

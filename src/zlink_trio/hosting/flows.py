@@ -29,6 +29,7 @@ flow_log = logging.getLogger("zlink.message_flow")
 error_log = logging.getLogger("zlink.dispatch_error")
 
 MAX_CARRIER: Final = 640
+MAX_ERRORS_PER_SECOND: Final = 100
 ORIGINS: Final = ("inbound", "timer", "application", "lifecycle")  # 1 to 4 on the stream wire.
 
 _CARRIER = re.compile(
@@ -120,6 +121,8 @@ class Flows:
         self.level = FlowLevel.ERRORS
         self.sampling = 1.0
         self.tracer: otel.Tracer | None = None
+        self._allowance = self._skipped = 0
+        self._allowance_ends = 0.0
 
     def retune(self) -> None:
         """Call after a change of ``level`` or ``tracer``."""
@@ -167,9 +170,18 @@ class Flows:
 
     def dispatch_error(self, surface: str, reason: str, action: str, /, **fields: object) -> None:
         """A message was refused or dropped before its handler could answer."""
-        if self.level >= FlowLevel.ERRORS:
-            head = {"event": "dispatch_error", "surface": surface, "reason": reason}
-            _log(error_log, head | {"action": action} | fields, current_flow.get())
+        if self.level < FlowLevel.ERRORS:
+            return
+        # Any client can cause these as fast as it can send, and must not fill the disk that way.
+        if (now := time.monotonic()) >= self._allowance_ends:
+            self._allowance, self._allowance_ends = MAX_ERRORS_PER_SECOND, now + 1
+        if not self._allowance:
+            self._skipped += 1
+            return
+        self._allowance -= 1
+        head = {"event": "dispatch_error", "surface": surface, "reason": reason, "action": action}
+        _log(error_log, {**head, **fields, "skipped": self._skipped or None}, current_flow.get())
+        self._skipped = 0
 
     def _outbound(
         self, kind: otel.SpanKind, surface: str, packet: str, fields: dict[str, object]

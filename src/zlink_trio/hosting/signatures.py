@@ -46,8 +46,12 @@ def is_async(function: Any) -> bool:
 
 def read_signature(target: Callable[..., Any], *, skip_self: bool = False) -> Signature:
     """Resolve the annotations of a function or of a class's constructor."""
+    described = target
+    if isinstance(target, type) and inspect.isfunction(target.__init__):  # type: ignore[misc]
+        # Left to itself, inspect may describe a base class's __new__ instead.
+        described, skip_self = target.__init__, True  # type: ignore[misc]
     try:
-        declared = list(inspect.signature(target).parameters.values())[skip_self:]
+        declared = list(inspect.signature(described).parameters.values())[skip_self:]
     except ValueError:  # Built-in classes such as dict have no signature and need no arguments.
         return Signature((), UNDECLARED)
     hints = _hints(target)

@@ -30,7 +30,7 @@ class Watchdog:
         self._loop_thread = threading.get_ident()
         self._token = trio.lowlevel.current_trio_token()
         self._stopping = threading.Event()
-        self._unanswered = 0
+        self._unanswered = 0.0  # Ticks since the loop was asked for a sign of life.
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         task_status.started()
@@ -45,19 +45,26 @@ class Watchdog:
             thread.join(1)  # It ends at once; it could linger only inside a log handler.
 
     def _watch(self) -> None:
-        # Counting our own ticks, not seconds, keeps a suspended process from looking blocked.
+        tick = self._threshold / _TICKS
         with contextlib.suppress(trio.RunFinishedError):
-            while not self._stopping.wait(self._threshold / _TICKS):
-                self._look()
+            while True:
+                wall, cpu = time.perf_counter(), time.process_time()
+                if self._stopping.wait(tick):
+                    return
+                # We wake late if the process was suspended, which is nobody's fault and counts as
+                # one tick, or if C code held the GIL, which shows as CPU time.
+                spent = min(time.perf_counter() - wall, time.process_time() - cpu)
+                self._look(max(1, spent / tick))
 
-    def _look(self) -> None:
+    def _look(self, ticks: float) -> None:
         frame = sys._current_frames().get(self._loop_thread)
         if frame is None or _waits_for_io(frame):
             return
-        self._unanswered += 1
-        if self._unanswered == 1:
+        before = self._unanswered
+        self._unanswered += ticks
+        if not before:
             self._token.run_sync_soon(self._answer, time.perf_counter())
-        elif self._unanswered == _TICKS:
+        if before < _TICKS <= before + ticks:
             self._blocked.value += 1
             log.warning(
                 "the loop has been blocked for about %.0f ms; move this work to Workers.run",
