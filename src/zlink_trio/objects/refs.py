@@ -1,6 +1,8 @@
-"""Snapshots of where an object lives."""
+"""Snapshots of where an object lives. ``node`` is empty for one that is only stored."""
 
 from __future__ import annotations
+
+from typing import Any, Generic, TypeVar
 
 import attrs
 
@@ -25,3 +27,15 @@ class ActorRef:
     generation: str
     mesh: str
     node: str
+
+
+Ref = TypeVar("Ref", SpotRef, ActorRef)
+
+
+@attrs.frozen
+class Creation(Generic[Ref]):
+    """The result of ``create`` or ``get_or_create``. If not ``created``, no callback ran."""
+
+    ref: Ref
+    created: bool
+    reply: Any = None

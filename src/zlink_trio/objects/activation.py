@@ -1,0 +1,206 @@
+"""Brings an object to life on this node: a new one, or one that was stored."""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from zlink_trio.contracts import DataLost, FrameworkError, TypeMismatch, Unavailable
+from zlink_trio.contracts.origin import current_origin
+from zlink_trio.hosting.handlers import failure_of
+from zlink_trio.hosting.signatures import name_of
+from zlink_trio.locations.store import Record
+from zlink_trio.objects import callbacks, endings, membership, orders
+from zlink_trio.objects.base import preset
+from zlink_trio.objects.blueprints import INSTANCE, Blueprint
+from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
+from zlink_trio.objects.contexts import ActorContext, SpotContext
+from zlink_trio.objects.letters import CREATE, REQUEST, SEND, Letter
+from zlink_trio.objects.placement import CLOSED
+from zlink_trio.objects.records import SPOT, label, split_image
+from zlink_trio.objects.turns import Turn
+
+if TYPE_CHECKING:
+    from zlink_trio.objects.runtime import Objects
+
+log = logging.getLogger("zlink.objects")
+
+
+def new_cell(objects: Objects, blueprint: Blueprint, key: str, stay: str) -> Any:
+    return (SpotCell if blueprint.namespace is SPOT else ActorCell)(objects, blueprint, key, stay)
+
+
+def occupy(cell: Cell, upstream: str = "") -> Turn:
+    """Enter a new cell in the host's table. Letters wait until the turn that this gives ends."""
+    cell.objects.placement.add(cell)
+    turn = Turn(cell, cell.turns, upstream)
+    cell.turns.busy = True
+    turn.begin()
+    return turn
+
+
+def begin(objects: Objects, letter: Letter, stay: str) -> bool:
+    """Take a letter that places its object here. If false, it must find another node."""
+    blueprint = objects.blueprints.get(f"{letter.key.partition('/')[0]}/{letter.args['type']}")
+    placement = objects.placement
+    if blueprint is None or placement.willing == CLOSED or not placement.has_room(blueprint):
+        here = letter.sender.mesh.node_id
+        letter.args = {**letter.args, "refused": [*letter.args.get("refused", ()), here]}
+        return False
+    if not objects.fence.is_open and letter.reply_to is not None:
+        letter.fail(Unavailable(f"{label(letter.key)} cannot start until the store is back"))
+        return True
+    cell = new_cell(objects, blueprint, letter.key, stay)
+    cell.starting = True
+    objects.spawn(_activate, occupy(cell, letter.args.get("chain", "")), letter)
+    return True
+
+
+async def open_entry(objects: Objects, blueprint: Blueprint) -> SpotCell:
+    key = f"{SPOT}{blueprint.mesh[:64]}-entry-{uuid.uuid4()}"
+    cell = SpotCell(objects, blueprint, key, uuid.uuid4().hex)
+    turn = occupy(cell)
+    await objects.claims.take(cell, None, None)
+    await construct(cell)
+    objects.entries[blueprint.mesh] = cell
+    outer = current_origin.set(turn)
+    try:
+        await initialize(cell, {})
+    finally:
+        current_origin.reset(outer)
+    cell.live = True
+    turn.end()
+    return cell
+
+
+def read_image(cell: Cell, image: bytes) -> tuple[dict[str, Any], Any]:
+    """The header and the state in ``image``, or ``DataLost`` if this code cannot take them."""
+    header, text = split_image(cell.key, image)
+    if not text:
+        return header, None
+    if cell.blueprint.state is None:
+        raise DataLost(f"{label(cell.key)} has state, but its class no longer declares any")
+    state, cell.strays = cell.blueprint.state.read(cell.key, header["version"], text)
+    return header, state
+
+
+async def construct(cell: Any, state: Any = None) -> None:
+    blueprint = cell.blueprint
+    context = SpotContext(cell) if isinstance(cell, SpotCell) else ActorContext(cell)
+    cell.scope = cell.objects.container.new_scope()
+    if isinstance(cell, SpotCell) and blueprint.timers:
+        cell.clock().start_declared()
+    try:
+        attributes: dict[str, Any] = {"context": context}
+        if blueprint.state is not None:
+            attributes["state"] = blueprint.state.new() if state is None else state
+        building = preset.set((blueprint.factory.cls, attributes))
+        try:
+            cell.instance = await blueprint.constructor.build(cell.scope)
+        finally:
+            preset.reset(building)
+    except Exception as error:
+        raise failure_of(error, log, name_of(blueprint.factory.cls)) from None
+    if state is not None:
+        cell.instance.state = state  # Stored state wins over what a constructor starts with.
+
+
+async def initialize(cell: Cell, header: dict[str, Any] | None) -> None:
+    """Run ``on_initialize``, then restore what ``header`` holds."""
+    if isinstance(cell, SpotCell):
+        if header is not None:
+            cell.locked = header.get("locked", False)
+        cell.start_idling()
+    await callbacks.run(cell, "on_initialize")
+    if header:
+        cell.adopt(header)
+
+
+async def _activate(turn: Turn, trigger: Letter) -> None:
+    cell = turn.cell
+    objects = cell.objects
+    current_origin.set(turn)
+    began = objects.alarms.now()
+    image = reply = None
+    try:
+        claimed, image, header, state = await _claim(cell, trigger)
+        if not claimed:
+            cell.enqueue(trigger, first=True)
+            endings.retire(cell)
+            objects.meters.activated(cell, "conflict", began)
+            return
+        await objects.fence.wait_open()
+        await construct(cell, state)
+        if image is None:
+            reply = await _create(turn, trigger)
+        else:
+            await _resume(cell, image.value, header)
+        await turn.commit()
+    except FrameworkError as error:
+        objects.meters.activated(cell, error.kind.name, began)
+        await endings.abandon(cell, image.value if image else None)
+        trigger.fail(error)
+        return
+    objects.meters.activated(cell, "ready", began)
+    cell.starting, cell.live = False, True
+    if isinstance(cell, ActorCell):
+        membership.attach(cell, objects.entries[cell.blueprint.mesh])
+    elif isinstance(cell, SpotCell):
+        objects.pools.update(cell)
+    if reply is not None and trigger.verb == CREATE:
+        trigger.reply(orders.describe(cell, created=True, content=reply[0].decode()), reply[1])
+    else:
+        cell.enqueue(trigger, first=True)
+    turn.end()
+
+
+async def _claim(cell: Cell, trigger: Letter) -> tuple[bool, Record | None, dict[str, Any], Any]:
+    """Try to become the owner. Stored state that will not load stops it before any write."""
+    claims = cell.objects.claims
+    blueprint = cell.blueprint
+    record = image = state = None
+    header: dict[str, Any] = {}
+    if not trigger.args["new"]:
+        record, image = await claims.read_with_image(cell.key)
+    if record is not None and record.stored:
+        if record.type != blueprint.type:
+            return False, None, header, state
+        if trigger.activate not in (None, record.type):
+            raise TypeMismatch(f"{label(cell.key)} is of type {record.type!r}")
+        if image is None:
+            raise DataLost(f"the stored state of {label(cell.key)} is missing")
+        header, state = read_image(cell, image.value)
+        cell.generation = record.generation
+    elif trigger.activate != blueprint.type:
+        return False, None, header, state
+    elif (blueprint.kind == INSTANCE) != (trigger.verb in (SEND, REQUEST)):
+        raise TypeMismatch(
+            f"only an Instance Spot type is started by activate=, and only by that: "
+            f"{blueprint.type!r} is of kind {blueprint.kind!r}"
+        )
+    claimed = await claims.take(cell, record, image)
+    return claimed, image if claimed else None, header, state
+
+
+async def _create(turn: Turn, trigger: Letter) -> tuple[bytes, bytes]:
+    cell = turn.cell
+    if isinstance(cell, SpotCell):
+        cell.pool = trigger.args.get("pool")
+        reply = await callbacks.ask(cell, "on_create", trigger)
+        await initialize(cell, None)
+    else:
+        await initialize(cell, None)
+        entry = cell.objects.entries[cell.blueprint.mesh]
+        reply = await callbacks.ask(entry, "on_create_actor", trigger, cell)
+    cell.enrol()  # Only now, so that a creation that fails halfway has stored nothing.
+    return reply
+
+
+async def _resume(cell: Cell, image: bytes, header: dict[str, Any]) -> None:
+    if cell.durable:
+        cell.image = cell.saved = image
+    await initialize(cell, header)
+    cell.enrol()
+    if isinstance(cell, ActorCell) and (cell.had_session or cell.durable):
+        cell.start_grace()

@@ -1,0 +1,187 @@
+"""What every call to an object does on its way out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import inf
+from typing import Any, Final
+
+import trio
+
+from zlink_trio.codecs.base import TypeCodec
+from zlink_trio.contracts import DeadlineExceeded, FrameworkError, ProtocolError, ShuttingDown
+from zlink_trio.contracts.messages import UNDECLARED, reply_type
+from zlink_trio.contracts.metadata import checked_metadata
+from zlink_trio.contracts.origin import current_origin
+from zlink_trio.mesh.waiter import Waiter, call_deadline
+from zlink_trio.objects.letters import NO_ARGS, REQUEST, SEND, Letter
+from zlink_trio.objects.records import key_of, label
+from zlink_trio.objects.runtime import Objects
+
+_SENDS_PER_YIELD: Final = 32
+
+
+class Caller:
+    """The base of the clients and managers."""
+
+    __zlink_needs__ = "a mesh: call options.add_route_mesh()"
+    _namespace = ""
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        self._surface = self._namespace[:-1]
+        self._decoders: dict[tuple[Any, bytes], TypeCodec[Any]] = {}
+        self._sends = 0
+
+    async def _leave_turn(self) -> str:
+        """Pass the commit point that an outgoing call is. Gives the chain of waiting turns."""
+        if not self._objects.running:
+            raise ShuttingDown("the host is not running")
+        origin = current_origin.get()
+        if origin is None:
+            return ""
+        if origin.gated:
+            await origin.commit()
+        return origin.chain()
+
+    def _deadline(self, timeout: float | None) -> float:
+        if timeout is None:
+            timeout = self._objects.request_timeout
+        elif not timeout > 0:
+            raise ValueError(f"timeout must be above 0, not {timeout!r}")
+        return call_deadline(self._objects.alarms.now(), timeout)
+
+    async def _ask(self, letter: Letter, timeout: float | None) -> tuple[bytes, bytes]:
+        """Send one of the framework's own letters, and wait for the answer."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if chain := await self._leave_turn():
+            letter.args = {**letter.args, "chain": chain}
+        letter.args = {**letter.args, **self._objects.meters.carrier(self._surface, letter.name)}
+        letter.deadline = self._deadline(timeout)
+        return await self._objects.router.ask(letter)
+
+    async def _request(
+        self,
+        object_id: str,
+        message: object,
+        activate: str | None,
+        reply: Any,
+        timeout: float | None,
+        metadata: Mapping[str, str] | None,
+        mesh: str | None,
+    ) -> Any:
+        objects = self._objects
+        cls: type = type(message)
+        if reply is UNDECLARED and (reply := reply_type(cls)) is UNDECLARED:
+            raise TypeError(
+                f"{cls.__name__} declares no reply: make it a zl.Request[T], or pass reply=T"
+            )
+        key = self._namespace + object_id
+        route = objects.router.routes.young.get(key) or objects.router.route(self._key(object_id))
+        name, content_type, payload = objects.encode(message)
+        args = _arguments(metadata, mesh) if metadata or mesh else NO_ARGS
+        if (current_origin.get() is not None or not objects.running) and (
+            chain := await self._leave_turn()
+        ):
+            args = {**args, "chain": chain}
+            route = objects.router.route(key)
+        span = None
+        if objects.telemetry.tracing:
+            span = objects.telemetry.call(self._surface, name, **{self._surface: object_id})
+            args = {**args, "trace": span.carrier}
+        deadline = self._deadline(timeout)
+        if deadline == -inf:
+            await trio.lowlevel.checkpoint()
+        waiter = Waiter(objects.alarms, deadline)
+        letter = Letter(REQUEST, key, name, content_type, payload, activate, args, waiter, deadline)
+        route.send(letter)
+        try:
+            head, body = await waiter.wait()
+        except BaseException as error:
+            letter.deadline = -inf
+            if span is not None:
+                span.end(error)
+            raise
+        if span is not None:
+            span.end()
+        return self._decode(reply, head, body)
+
+    async def _send(
+        self,
+        object_id: str,
+        message: object,
+        activate: str | None,
+        timeout: float | None,
+        metadata: Mapping[str, str] | None,
+        mesh: str | None,
+    ) -> None:
+        objects = self._objects
+        key = self._key(object_id)
+        name, content_type, payload = objects.encode(message)
+        args = _arguments(metadata, mesh) | objects.meters.carrier(self._surface, name)
+        self._sends += 1
+        if self._sends % _SENDS_PER_YIELD:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        else:
+            await trio.lowlevel.checkpoint()
+        await self._leave_turn()
+        await self._wait_for_room(key, objects.send_timeout if timeout is None else timeout)
+        letter = Letter(SEND, key, name, content_type, payload, activate, args)
+        route = objects.router.route(key)
+        if route.is_direct:
+            route.send(letter)
+            return
+        posted = Waiter(objects.alarms, self._deadline(timeout))
+        route.send(letter, posted)
+        try:
+            await posted.wait()
+        except BaseException as error:
+            letter.deadline = -inf  # It is still held here, and must never go out now.
+            if isinstance(error, FrameworkError):
+                error.may_have_run = False
+            raise
+
+    async def _wait_for_room(self, key: str, timeout: float) -> None:
+        objects = self._objects
+        deadline = None
+        while True:
+            route = objects.router.route(key)
+            link = route.link
+            if link is None or not link.open:
+                return
+            if route.paused is None and (link.peer is None or link.peer.writable):
+                return
+            if deadline is None:
+                deadline = objects.alarms.now() + timeout
+            elif objects.alarms.now() >= deadline:
+                raise DeadlineExceeded(f"{label(key)} has had no room for {timeout:g} s")
+            if route.paused is not None:
+                with trio.move_on_at(min(deadline, objects.alarms.now() + 0.25)):
+                    await route.paused.wait()
+            elif link.peer is not None:
+                try:
+                    await link.peer.wait_writable(deadline)
+                except FrameworkError:
+                    if link.open:
+                        raise
+
+    def _key(self, object_id: str) -> str:
+        return key_of(self._namespace, object_id)
+
+    def _decode(self, reply: Any, content_type: bytes, body: bytes) -> Any:
+        try:
+            codec = self._decoders.get((reply, content_type))
+            if codec is None:
+                wanted = type(None) if reply is None else reply
+                codec = self._objects.codecs.for_content(wanted, content_type.decode())
+                self._decoders[reply, content_type] = codec
+            return codec.decode(body)
+        except ProtocolError as error:
+            raise ProtocolError(f"the reply: {error.message}", may_have_run=True) from None
+
+
+def _arguments(metadata: Mapping[str, str] | None, mesh: str | None) -> dict[str, Any]:
+    args: dict[str, Any] = {"mesh": mesh} if mesh else {}
+    if metadata:
+        args["metadata"] = checked_metadata(metadata)
+    return args

@@ -1,0 +1,129 @@
+"""Which Spot an actor is in, and the steps by which it changes rooms on one node."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING
+
+from zlink_trio.contracts import FrameworkError, Unavailable
+from zlink_trio.objects import callbacks
+from zlink_trio.objects.edge import Unbound
+from zlink_trio.objects.letters import LEAVE, Letter
+from zlink_trio.objects.turns import Turn, hold
+
+if TYPE_CHECKING:
+    from zlink_trio.objects.cells import ActorCell, SpotCell
+    from zlink_trio.objects.joins import Seat
+
+
+def attach(actor: ActorCell, spot: SpotCell) -> None:
+    actor.spot = spot
+    actor.turns = actor.own if spot.is_entry else spot.turns
+    spot.members[actor.id] = actor
+    spot.seats[actor.id] = None
+    actor.enrol()
+    actor.objects.sessions.tune_in(actor)
+    actor.offer()
+
+
+def detach(actor: ActorCell) -> None:
+    """Take the actor off its Spot's lists. Its state is still with that Spot's turns."""
+    spot = actor.spot
+    assert spot is not None
+    actor.objects.sessions.tune_out(actor)
+    actor.spot = None
+    del spot.members[actor.id]
+    if spot.seats[actor.id] is None:
+        free_seat(spot, actor.id)
+
+
+def free_seat(spot: SpotCell, actor_id: str) -> None:
+    del spot.seats[actor_id]
+    spot.objects.pools.update(spot)
+    if not spot.seats:
+        spot.start_idling()
+
+
+def strand(actor: ActorCell) -> None:
+    """The actor's room has left this node without it. Its client must connect and join again."""
+    objects = actor.objects
+    detach(actor)
+    if actor.durable and actor.saved is not None:
+        actor.image = actor.saved  # What the room had yet to commit went with it.
+        actor.roll_back()
+    attach(actor, objects.entries[actor.blueprint.mesh])
+    objects.sessions.cut(actor, Unbound.LOST)
+
+
+async def depart(turn: Turn, actor: ActorCell, *, tell_spot: bool = True) -> None:
+    """Leave the Spot, in the actor's own turn, and end that turn. If it raises, nothing changed.
+
+    The actor is then in no Spot, and nothing moves it until ``enter``.
+    """
+    await turn.commit()
+    spot = actor.spot
+    assert spot is not None
+    detach(actor)
+    if tell_spot:
+        await callbacks.notify(turn, spot, "on_actor_left", actor)
+        try:
+            await turn.commit()
+        except FrameworkError as error:
+            turn.undo()
+            callbacks.report(spot, "on_actor_left", error)
+    actor.withdraw()
+    actor.turns = actor.own
+    actor.own.away += 1
+    turn.end()
+
+
+async def enter(actor: ActorCell, spot: SpotCell, seat: Seat | None = None) -> None:
+    """Arrive from between two Spots, in a room or, if that has gone, in the Entry Spot."""
+    try:
+        if not spot.is_entry:
+            with contextlib.suppress(Unavailable):
+                async with hold(spot) as turn:
+                    await _arrive(turn, actor, spot, seat)
+                return
+        if not actor.gone:
+            entry = actor.objects.entries[actor.blueprint.mesh]
+            async with hold(actor) as turn:
+                await _arrive(turn, actor, entry, seat if spot is entry else None)
+        if not spot.is_entry:
+            actor.objects.sessions.cut(actor, Unbound.LOST)
+    finally:
+        actor.own.away -= 1
+
+
+async def _arrive(turn: Turn, actor: ActorCell, spot: SpotCell, seat: Seat | None) -> None:
+    if seat is not None:
+        seat.close()
+    if actor.gone:
+        if seat is not None:
+            free_seat(spot, actor.id)
+            await callbacks.notify(turn, spot, "on_actor_left", actor)
+        return
+    attach(actor, spot)
+    if seat is not None and actor.attachment is not None:
+        for push in seat.missed:
+            actor.objects.sessions.push(turn, actor.attachment, push)
+    await callbacks.notify(turn, spot, "on_actor_joined", actor)
+
+
+def dismiss(spot: SpotCell, actor: ActorCell) -> None:
+    """Have a member leave before its next letter."""
+    if actor.spot is spot and not (actor.inbox and actor.inbox[0].verb == LEAVE):
+        actor.enqueue(Letter(LEAVE, actor.key, args={"spot": spot.key}), first=True)
+
+
+async def send_home(turn: Turn, actor: ActorCell) -> None:
+    assert actor.spot is not None
+    if not actor.spot.is_entry:
+        await depart(turn, actor)
+        await enter(actor, actor.objects.entries[actor.blueprint.mesh])
+
+
+async def report_absence(spot: SpotCell, actor: ActorCell) -> None:
+    with contextlib.suppress(Unavailable):
+        async with hold(spot) as turn:
+            await callbacks.notify(turn, spot, "on_actor_left", actor)

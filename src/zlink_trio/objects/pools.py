@@ -1,0 +1,142 @@
+"""``Join.any``: finds a free seat among the Spots of one type and key, or makes the next Spot.
+
+Each Spot with a free seat lists itself in the store. The list is only a hint: the Spot decides.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Final, TypeVar
+
+import attrs
+import orjson
+import trio
+
+from zlink_trio.contracts import DeadlineExceeded, FrameworkError, TypeMismatch
+from zlink_trio.locations.store import ABSENT, Put
+from zlink_trio.objects.records import FORMAT, SEATS_PREFIX, checked_name
+
+if TYPE_CHECKING:
+    from zlink_trio.objects.cells import SpotCell
+    from zlink_trio.objects.runtime import Objects
+
+T = TypeVar("T")
+
+_VALUE: Final = orjson.dumps({"format": FORMAT})
+_GATE_SECONDS: Final = 60.0
+_PAGE: Final = 16
+
+
+@attrs.define
+class _Line:
+    """The joiners of one pool on this host. They go one at a time, so none tries a full room."""
+
+    lock: trio.StrictFIFOLock = attrs.Factory(trio.StrictFIFOLock)
+    joiners: int = 0
+    current: str | None = None
+
+
+def _name(spot_type: str, key: str) -> str:
+    return SEATS_PREFIX + hashlib.sha256(orjson.dumps((spot_type, key))).hexdigest()[:32]
+
+
+class Pools:
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        self._store = objects.locations.store
+        self._lines: dict[str, _Line] = {}
+        self._updating: dict[SpotCell, trio.Event] = {}
+
+    async def seat(
+        self,
+        spot_type: str,
+        key: str,
+        knock: Callable[[str, dict[str, Any]], Awaitable[T | None]],
+        deadline: float,
+    ) -> T:
+        """Call ``knock`` with Spot ids until one does not answer ``None``."""
+        name = _name(spot_type, key and checked_name("matchmaking key", key))
+        line = self._lines.setdefault(name, _Line())
+        line.joiners += 1
+        try:
+            with trio.move_on_at(deadline) as waiting:
+                await line.lock.acquire()
+            if waiting.cancelled_caught:
+                raise DeadlineExceeded("too many joins wait for a seat")
+            try:
+                return await self._search(name, line, lambda id: knock(id, {"pool": key}))
+            finally:
+                line.lock.release()
+        finally:
+            line.joiners -= 1
+            if not line.joiners:
+                del self._lines[name]
+
+    async def _search(
+        self, name: str, line: _Line, knock: Callable[[str], Awaitable[T | None]]
+    ) -> T:
+        tried: set[str] = set()
+        while True:
+            made = False
+            if line.current is None:
+                line.current, made = await self._candidate(name, tried)
+            spot_id, line.current = line.current, None
+            tried.add(spot_id)
+            try:
+                if (answer := await knock(spot_id)) is not None:
+                    line.current = spot_id
+                    return answer
+            except FrameworkError as error:
+                if made or isinstance(error, TypeMismatch):
+                    # If the Spot did come about, it lists itself again when a seat changes hands.
+                    with contextlib.suppress(FrameworkError):
+                        await self._store.commit({}, deletes=[f"{name}/{spot_id}"])
+                passing = error.is_retriable and not isinstance(error, DeadlineExceeded)
+                if made or not (passing or isinstance(error, TypeMismatch)):
+                    raise
+
+    async def _candidate(self, name: str, tried: set[str]) -> tuple[str, bool]:
+        """A listed Spot not yet tried, or else the id of a new one, and whether it is new."""
+        while True:
+            (gate,) = await self._store.read([name])
+            for record in await self._store.scan(f"{name}/", limit=len(tried) + _PAGE):
+                if (spot_id := record.key[len(name) + 1 :]) not in tried:
+                    return spot_id, False
+            # Of the hosts that find every room full at once, only one gets through the gate.
+            spot_id = str(uuid.uuid4())
+            puts = [Put(name, _VALUE, _GATE_SECONDS), Put(f"{name}/{spot_id}", _VALUE)]
+            if await self._store.commit({name: gate.version if gate else ABSENT}, puts):
+                return spot_id, True
+
+    def update(self, spot: SpotCell) -> None:
+        """List or unlist the Spot, in the background, if its seats or its lock call for it."""
+        if spot.pool is not None and spot not in self._updating and spot.listed != _is_open(spot):
+            self._updating[spot] = trio.Event()
+            self._objects.spawn(self._write, spot)
+
+    async def withdraw(self, spot: SpotCell) -> None:
+        """Unlist a Spot that is closing, and wait for that."""
+        spot.withdrawn = True
+        self.update(spot)
+        if spot in self._updating:
+            await self._updating[spot].wait()
+
+    async def _write(self, spot: SpotCell) -> None:
+        assert spot.pool is not None
+        key = f"{_name(spot.blueprint.type, spot.pool)}/{spot.id}"
+        while not spot.gone and spot.listed != (wanted := _is_open(spot)):
+            try:
+                await self._store.commit({}, *(([Put(key, _VALUE)], []) if wanted else ([], [key])))
+                spot.listed = wanted
+            except FrameworkError:
+                spot.listed = None
+                await trio.sleep(0.25)
+        self._updating.pop(spot).set()
+
+
+def _is_open(spot: SpotCell) -> bool:
+    limit = spot.blueprint.factory.max_actors
+    return (limit is None or len(spot.seats) < limit) and not (spot.locked or spot.withdrawn)

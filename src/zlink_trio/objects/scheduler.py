@@ -1,0 +1,125 @@
+"""The tasks that run turns.
+
+Most turns never suspend, so one task can serve many queues in a row. Another always stands by: if
+the first suspends inside a turn, each queue still waiting gets a task of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Final
+
+import trio
+
+from zlink_trio.objects.turns import Grant, Turns
+
+if TYPE_CHECKING:
+    from zlink_trio.objects.runtime import Objects
+
+# One queue gives way after a slice, and all of them give the loop back after a pass.
+_SLICE_SECONDS: Final = 0.001
+_SLICE_JOBS: Final = 256
+_PASS_SECONDS: Final = 0.01
+_MAX_IDLE_RUNNERS: Final = 32
+
+
+class Scheduler:
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        self._ready: deque[Turns] = deque()
+        self._frozen: list[Turns] = []
+        self._idle: list[trio.lowlevel.Task] = []
+        self._coming = 0  # Runners that will look at the ready queues in the next loop pass.
+        self._inside_turn = False  # Seen by another runner, it means that the last one suspended.
+        self._shields: set[trio.CancelScope] = set()
+        self._stopped = False
+
+    def wake(self, turns: Turns) -> None:
+        self._ready.append(turns)
+        if not self._coming:
+            self._call_runner()
+
+    def thaw(self) -> None:
+        frozen, self._frozen = self._frozen, []
+        for turns in frozen:
+            self.wake(turns)
+
+    @contextlib.contextmanager
+    def shielded(self) -> Iterator[None]:
+        """A block that only the end of the host can cancel."""
+        with trio.CancelScope(shield=not self._stopped) as scope:
+            self._shields.add(scope)
+            try:
+                yield
+            finally:
+                self._shields.discard(scope)
+
+    def stop(self) -> None:
+        self._stopped = True
+        for scope in self._shields:
+            scope.shield = False
+
+    def _call_runner(self) -> None:
+        self._coming += 1
+        if self._idle:
+            trio.lowlevel.reschedule(self._idle.pop())
+        else:
+            self._objects.spawn(self._run)
+
+    async def _run(self) -> None:
+        objects = self._objects
+        now, ready = objects.alarms.now, self._ready
+        task = trio.lowlevel.current_task()
+
+        def stop_idling(raise_cancel: object) -> trio.lowlevel.Abort:
+            self._idle.remove(task)
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        while True:
+            self._coming -= 1
+            while self._inside_turn and self._coming < len(ready) - 1:
+                self._call_runner()
+            time = now()
+            pass_end = time + _PASS_SECONDS
+            for _ in range(len(ready)):
+                if not ready or time > pass_end:
+                    break
+                turns = ready.popleft()
+                if ready and not self._coming:
+                    self._call_runner()
+                self._inside_turn = True
+                time = await self._serve(turns, time)
+                self._inside_turn = False
+            if ready and not self._coming:
+                self._call_runner()
+            if len(self._idle) >= _MAX_IDLE_RUNNERS:
+                return
+            self._idle.append(task)
+            await trio.lowlevel.wait_task_rescheduled(stop_idling)
+
+    async def _serve(self, turns: Turns, time: float) -> float:
+        """Run the jobs of one queue for a slice of time. Gives the time afterwards."""
+        now, fence = self._objects.alarms.now, self._objects.fence
+        slice_end = time + _SLICE_SECONDS
+        for _ in range(_SLICE_JOBS):
+            if time >= fence.open_until:
+                self._frozen.append(turns)
+                return time
+            job = turns.next_job()
+            if job is None:
+                turns.busy = False
+                return time
+            if type(job) is Grant:
+                if job.hand_over():
+                    return time
+                continue
+            kept = await job.run(turns, time)
+            time = now()
+            if not kept:
+                return time
+            if time > slice_end:
+                break
+        self.wake(turns)
+        return time

@@ -1,0 +1,110 @@
+"""An object's ``state`` to and from JSON, across versions of the application's code."""
+
+from __future__ import annotations
+
+import logging
+import typing
+from typing import Any
+
+import orjson
+
+from zlink_trio.codecs import Codecs
+from zlink_trio.codecs.fields import fields_of, has_fields
+from zlink_trio.contracts import (
+    CapacityExceeded,
+    ConfigurationError,
+    DataLost,
+    InternalFailure,
+    ProtocolError,
+)
+from zlink_trio.hosting.signatures import name_of
+from zlink_trio.objects.records import label
+from zlink_trio.objects.strays import Strays
+
+log = logging.getLogger("zlink.objects")
+
+
+def state_type(cls: type) -> Any:
+    """The type that ``cls`` annotates its ``state`` with, or ``None``."""
+    for owner in cls.__mro__:
+        annotations = getattr(owner, "__annotations__", {}) if owner is not object else {}
+        if "state" in annotations:
+            space = {"__annotations__": {"state": annotations["state"]}}
+            holder = type("Holder", (), space | {"__module__": owner.__module__})
+            try:
+                return typing.get_type_hints(holder, None, dict(vars(owner)))["state"]
+            except NameError as error:
+                raise ConfigurationError(
+                    f"{name_of(cls)}.state: {error}; define that class at module level"
+                ) from None
+    return None
+
+
+class StateFormat:
+    """The state of one class of Spot or actor."""
+
+    def __init__(self, owner: Any, state: Any, codecs: Codecs, max_bytes: int) -> None:
+        where = f"{name_of(owner)}.state"
+        if not has_fields(state):
+            raise ConfigurationError(f"{where} must be an attrs class or a dataclass")
+        if required := [field.name for field in fields_of(state) if field.required]:
+            raise ConfigurationError(
+                f"{where} is built with its defaults: give one to {', '.join(required)}"
+            )
+        self.version: int = owner.state_version
+        if type(self.version) is not int or self.version < 1:
+            raise ConfigurationError(f"{name_of(owner)}.state_version must be an int from 1 up")
+        self.new = state
+        self._owner = owner
+        self._codecs = codecs
+        self._codec = codecs.json(state)
+        self._max_bytes = max_bytes
+
+    def read(self, key: str, version: int, text: bytes) -> tuple[Any, Strays | None]:
+        """Build state from stored or moved JSON, or raise ``DataLost``."""
+        if version > self.version:
+            raise DataLost(
+                f"the state of {label(key)} has version {version}, and this code knows only "
+                f"{self.version}"
+            )
+        try:
+            if version < self.version:
+                bare = object.__new__(self._owner)
+                text = orjson.dumps(bare.migrate_state(version, orjson.loads(text)))
+            state = self._codec.decode(text)
+            if self._codec.encode(state) == text:
+                return state, None
+            strays = Strays(self._codecs, state, orjson.loads(text), self._codec.unstructure(state))
+        except ProtocolError as error:
+            raise DataLost(f"the state of {label(key)} will not load", detail=str(error)) from error
+        except Exception as error:
+            log.exception("the state of %s will not load", label(key))
+            raise DataLost(f"the state of {label(key)} will not load") from error
+        return state, strays or None
+
+    def write(self, key: str, state: Any, strays: Strays | None) -> bytes:
+        try:
+            text = self._codec.encode(state)
+            if strays:
+                data = self._codec.unstructure(state)
+                strays.graft(state, data)
+                text = orjson.dumps(data)
+        except ProtocolError as error:
+            raise _unsavable(key, error) from error
+        if len(text) > self._max_bytes:
+            raise CapacityExceeded(
+                f"the state of {label(key)} takes {len(text)} bytes, over its max_state_bytes of "
+                f"{self._max_bytes}"
+            )
+        return text
+
+    def verify(self, key: str, text: bytes) -> None:
+        """Make sure that what ``write`` gave reads back: a constructor may refuse it."""
+        try:
+            self._codec.decode(text)
+        except Exception as error:
+            raise _unsavable(key, error) from error
+
+
+def _unsavable(key: str, error: Exception) -> InternalFailure:
+    return InternalFailure(f"the state of {label(key)} cannot be saved", detail=str(error))

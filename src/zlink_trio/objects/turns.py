@@ -1,0 +1,319 @@
+"""One thing at a time: the queue of a Spot with its members, or of an actor that is in no room."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from math import inf
+from typing import TYPE_CHECKING, Any, Final
+
+import trio
+
+from zlink_trio.contracts import FrameworkError, InvalidOperation, Unavailable
+from zlink_trio.contracts.origin import Origin, current_origin
+from zlink_trio.mesh.waiter import ReplyTo, Waiter
+from zlink_trio.objects.ledger import Ledger
+from zlink_trio.objects.records import label
+
+if TYPE_CHECKING:
+    from zlink_trio.objects.cells import Cell
+    from zlink_trio.objects.runtime import Objects
+
+log = logging.getLogger("zlink.objects")
+
+_TOKEN_PREFIX: Final = uuid.uuid4().hex[:12]
+_tokens = itertools.count()
+
+
+class Turns:
+    """A lock with a queue of jobs: objects with a letter, due timers, tasks that want a turn.
+
+    ``away`` counts turns that were released and will be back, and seats held for actors on their
+    way. An object can move or end only when there are none. ``held`` keeps ordinary jobs waiting.
+    """
+
+    __slots__ = (
+        "away",
+        "busy",
+        "closed",
+        "current",
+        "held",
+        "ledger",
+        "objects",
+        "queue",
+        "urgent",
+    )
+
+    def __init__(self, objects: Objects) -> None:
+        self.objects = objects
+        self.queue: deque[Any] | None = None
+        self.urgent: list[Any] | None = None
+        self.busy = False
+        self.current: Turn | None = None
+        self.away = 0
+        self.held = 0
+        self.closed = False
+        self.ledger: Ledger | None = None
+
+    def push(self, job: Any) -> None:
+        if self.queue is None:
+            self.queue = deque()
+        self.queue.append(job)
+        if not self.busy:
+            self.wake()
+
+    def push_urgent(self, job: Any) -> None:
+        self.urgent = [*(self.urgent or ()), job]
+        self.wake()
+
+    def wake(self) -> None:
+        if not self.busy and (self.urgent or (self.queue and not self.held)):
+            self.busy = True
+            self.objects.scheduler.wake(self)
+
+    def next_job(self) -> Any:
+        if self.urgent:
+            return self.urgent.pop(0)
+        if self.queue:
+            return None if self.held else self.queue.popleft()
+        self.queue = self.urgent = None
+        return None
+
+    def gate(self) -> Ledger:
+        if self.ledger is None:
+            self.ledger = Ledger(self)
+        return self.ledger
+
+    def close(self) -> list[Any]:
+        """Run nothing more. Gives the jobs that were waiting."""
+        self.closed = True
+        jobs = [*(self.urgent or ()), *(self.queue or ())]
+        self.queue = self.urgent = None
+        for job in jobs:
+            if type(job) is Grant:
+                job.refuse()
+        if self.ledger is not None:
+            self.ledger.close()
+        return [job for job in jobs if type(job) is not Grant]
+
+
+class Grant:
+    """A task's place in the queue. The turn is handed to it when it comes up."""
+
+    __slots__ = ("refused", "task", "turn")
+
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+        self.task: trio.lowlevel.Task | None = trio.lowlevel.current_task()
+        self.refused = False
+
+    def hand_over(self) -> bool:
+        if self.task is None:
+            return False
+        self.turn.begin()
+        self._wake(self.task)
+        return True
+
+    def refuse(self) -> None:
+        if self.task is not None:
+            self.refused = True
+            self._wake(self.task)
+
+    def withdraw(self, raise_cancel: object) -> trio.lowlevel.Abort:
+        self.task = None
+        return trio.lowlevel.Abort.SUCCEEDED
+
+    def _wake(self, task: trio.lowlevel.Task) -> None:
+        self.task = None
+        trio.lowlevel.reschedule(task)
+
+
+class Turn(Origin):
+    """One job's hold on its ``Turns``. All that the job sends out passes through here."""
+
+    __slots__ = ("cell", "holding", "token", "turns")
+
+    def __init__(self, cell: Cell, turns: Turns, upstream: str = "") -> None:
+        self.upstream = upstream
+        self.cell = cell
+        self.turns = turns
+        self.token = ""
+        self.holding = False
+
+    def begin(self) -> None:
+        self.holding = True
+        self.turns.current = self
+
+    def end(self) -> None:
+        """Let the next job run."""
+        if self.holding:
+            self.holding = self.turns.busy = False
+            self.turns.current = None
+            self.turns.wake()
+
+    async def take(self, *, urgent: bool = True) -> None:
+        """Wait for the turn. Raises ``Unavailable`` if the object has gone from this node."""
+        turns = self.turns
+        grant = Grant(self)
+        if not turns.closed:
+            (turns.push_urgent if urgent else turns.push)(grant)
+            await trio.lowlevel.wait_task_rescheduled(grant.withdraw)
+        if turns.closed:
+            raise self._gone()
+
+    @contextlib.asynccontextmanager
+    async def released(self) -> AsyncIterator[None]:
+        """Let other jobs run during the block. Nothing after it runs without the turn."""
+        await self.commit()
+        turns = self.turns
+        turns.away += 1
+        self.end()
+        try:
+            yield
+        finally:
+            try:
+                with turns.objects.scheduler.shielded():
+                    await self.take()
+            finally:
+                turns.away -= 1
+
+    def chain(self) -> str:
+        if not self.token:
+            self.token = f"{_TOKEN_PREFIX}{next(_tokens):x}:"
+        return f"{self.upstream}{self.token}{label(self.cell.key)}\n"
+
+    def refuse_cycle(self, chain: str, key: str) -> None:
+        """Raise if the call with this ``chain`` was made, directly or not, by this turn."""
+        if self.token and (start := chain.find(self.token)) >= 0:
+            names = [line.partition(":")[2] for line in chain[start:].split("\n")[:-1]]
+            raise InvalidOperation(
+                "this call would wait for a turn that its own chain holds: "
+                + " -> ".join([*names, label(key)])
+                + "; use send, or call inside release_turn()"
+            )
+
+    @property
+    def gated(self) -> bool:
+        turns = self.turns
+        if turns.closed:
+            return self.holding
+        return self.holding and (turns.ledger is not None or not turns.objects.fence.is_open)
+
+    def emit(
+        self,
+        action: Callable[..., object],
+        arguments: tuple[Any, ...],
+        otherwise: Callable[[FrameworkError], object] | None = None,
+        *,
+        settled: bool = False,
+    ) -> None:
+        """Do ``action`` once it may be seen outside; if it never may, tell ``otherwise`` why.
+
+        Unless ``settled``, it stands or falls with the changes since the last commit point.
+        """
+        turns = self.turns
+        objects = turns.objects
+        if turns.closed:
+            if otherwise is not None:
+                otherwise(self._gone())
+        elif turns.ledger is None and objects.alarms.now() < objects.fence.open_until:
+            action(*arguments)
+        else:
+            turns.gate().hold((action, arguments, otherwise), self.holding and not settled)
+
+    def answer(self, reply_to: ReplyTo, head: bytes, body: bytes) -> None:
+        """End with a commit point, and reply once that is saved."""
+        self.settle()
+        self.emit(reply_to.reply, (head, body), reply_to.fail, settled=True)
+
+    def settle(self) -> None:
+        """A commit point: from here on the changes so far stand, or fail, with their output."""
+        if self.turns.ledger is not None and self.holding:
+            self.turns.ledger.settle()
+
+    def undo(self) -> None:
+        """Go back to the last commit point."""
+        if self.turns.ledger is not None and self.holding:
+            self.turns.ledger.undo()
+
+    def conclude(self) -> None:
+        """A commit point with nobody to tell if it fails."""
+        try:
+            self.settle()
+        except FrameworkError as error:
+            log.error("a turn of %s was undone: %s", label(self.cell.key), error)
+            self.undo()
+
+    def step_aside(self) -> bool:
+        """End a job that a runner started. Gives whether the runner may start the next one."""
+        if not self.holding:
+            return False
+        self.holding = False
+        self.turns.current = None
+        return True
+
+    async def commit(self) -> None:
+        """A commit point that is waited for."""
+        if self.gated:
+            saved = Waiter(self.turns.objects.alarms, inf)
+            self.answer(saved, b"", b"")
+            await saved.wait()
+
+    def _gone(self) -> FrameworkError:
+        return Unavailable(f"{label(self.cell.key)} is no longer on this node", may_have_run=True)
+
+
+@contextlib.asynccontextmanager
+async def hold(cell: Cell, *, urgent: bool = True, upstream: str = "") -> AsyncIterator[Turn]:
+    """Take a turn of ``cell`` for the framework's own work."""
+    while True:
+        turn = Turn(cell, cell.turns, upstream)
+        try:
+            await turn.take(urgent=urgent)
+        except Unavailable:
+            if cell.gone:
+                raise
+        if turn.turns is cell.turns:
+            break
+        turn.end()  # The actor changed rooms meanwhile.
+    outer = current_origin.set(turn)
+    try:
+        yield turn
+    except BaseException:
+        turn.undo()
+        raise
+    else:
+        turn.conclude()
+    finally:
+        current_origin.reset(outer)
+        turn.end()
+
+
+@contextlib.asynccontextmanager
+async def seize(cell: Cell) -> AsyncIterator[Turn]:
+    """Take a turn of ``cell`` at a moment when no other is half done.
+
+    A released turn may itself be waiting for a job in the queue, so the queue is held back only
+    for a while, and for longer each time.
+    """
+    patience = 0.05
+    while True:
+        turns = cell.turns
+        turns.held += 1
+        try:
+            with trio.move_on_after(patience):
+                while turns.away and not turns.closed:
+                    await trio.sleep(0.002)
+            async with hold(cell) as turn:
+                if not turn.turns.away:
+                    yield turn
+                    return
+        finally:
+            turns.held -= 1
+            turns.wake()
+        async with hold(cell, urgent=False):
+            patience = min(patience * 2, 1.0)
