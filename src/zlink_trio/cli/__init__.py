@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""The ``zlink-trio`` command."""
+
+from zlink_trio.cli.commands import main
+
+__all__ = ["main"]
