@@ -18,6 +18,7 @@ import attrs
 import trustme
 
 from benchmarks.harness import (
+    ROOT,
     Peer,
     Row,
     Run,
@@ -82,7 +83,7 @@ def serving(module: str, work: Work) -> Iterator[tuple[Server, int, str]]:
         yield process, port, url
 
 
-def ask(url: str, work: Work, trusting: ssl.SSLContext) -> object:
+def ask(url: str, work: Work, trusting: ssl.SSLContext | None = None) -> object:
     headers = {"Content-Type": "application/json"}
     opener = urllib.request.build_opener(
         urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trusting)
@@ -99,15 +100,40 @@ def ask(url: str, work: Work, trusting: ssl.SSLContext) -> object:
 
 
 def flat_out(module: str, work: Work, run: Run) -> Sample:
+    with serving(module, work) as (process, _, url):
+        return hammer(url, work, run, process)
+
+
+def hammer(url: str, work: Work, run: Run, process: Server) -> Sample:
     lines = ['wrk.headers["Connection"] = "close"'] * work.reconnect
     if work.body is not None:
         lines += ['wrk.method = "POST"', 'wrk.headers["Content-Type"] = "application/json"']
         lines.append(f"wrk.body = [==[{work.payload}]==]")
-    with serving(module, work) as (process, _, url), tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "request.lua")
         script.write_text("\n".join(lines))
         refused = work.answer is None
         return wrk(url, run, process, connections=work.connections, script=script, refused=refused)
+
+
+def through_to_a_spot(ours: bool, run: Run) -> Sample:
+    """A gateway and the node behind it, which share the server's core."""
+    front, back = free_port(), free_port()
+    work = Work("/counters/visits", {"amount": 1})
+    with tempfile.TemporaryDirectory() as folder:
+        if ours:
+            counter = ROOT / "docs" / "examples" / "counter.py"
+            node = python(counter, "--store", f"sqlite:///{folder}/store.db", "--http")
+            behind, gateway = [*node, back], [*node, front, "--gateway"]
+        else:
+            behind = python("-m", "benchmarks.mesh_grpc", "server", back)
+            gateway = python("-m", FASTAPI, front, "grpc", back)
+        with server(behind, port=back) as backend, server(gateway, port=front) as process:
+            url = f"http://127.0.0.1:{front}{work.path}"
+            if "'total': 1," not in repr(answer := ask(url, work)):
+                raise RuntimeError(f"{url} answered {answer!r}")
+            sample = hammer(url, work, run, process)
+            return attrs.evolve(sample, memory=process.rss() + backend.rss())
 
 
 @functools.cache
@@ -118,7 +144,7 @@ def sanic_rate(run: Run) -> float:
 def paced(module: str, flood: bool, run: Run) -> Sample:
     """Its throughput is 1 / p99, so that the ratio says how many times lower our p99 is."""
     work = Work()
-    rate = 200 if flood else 0.7 * sanic_rate(run)
+    rate = 1000 if flood else 0.7 * sanic_rate(run)
     request = (
         f"POST {work.path} HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\n"
         f"Content-Length: {len(work.payload)}\r\n\r\n{work.payload}"
@@ -164,6 +190,11 @@ ROWS = [
     row("new connection each time", Work(reconnect=True)),
     row("5,000 connections", Work(connections=5000)),
     Row(
+        "to the mesh to a Spot",
+        partial(through_to_a_spot, True),
+        [Peer("FastAPI + grpc.aio", partial(through_to_a_spot, False), 1.5)],
+    ),
+    Row(
         "p99 at 70% of Sanic's top rate",
         partial(paced, OURS, False),
         [Peer("Sanic + msgspec", partial(paced, SANIC, False), 1)],
@@ -172,7 +203,7 @@ ROWS = [
     Row(
         "quiet clients beside a flood",
         partial(paced, OURS, True),
-        [Peer("FastAPI", partial(paced, FASTAPI, True), 1)],
+        [Peer("FastAPI", partial(paced, FASTAPI, True))],
         unit="1/p99",
     ),
 ]

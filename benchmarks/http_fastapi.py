@@ -1,5 +1,6 @@
 """The same routes on FastAPI, tuned: pure ASGI middleware, async dependencies, no access log."""
 
+import functools
 import os
 import sys
 from typing import Annotated, Any
@@ -91,9 +92,38 @@ async def level_up(game_id: str, body: Details, rules: Annotated[Rules, Depends(
     return Game(game_id=game_id, name=body.name, level=body.level + rules.bonus)
 
 
+class Add(BaseModel):
+    amount: int = 1
+
+
+class Total(BaseModel):
+    total: int
+    served_by: int
+
+
+def add_counters(app: FastAPI, backend: str) -> None:
+    """A gateway to the mesh suite's gRPC server, which only echoes: it keeps no state."""
+    import grpc
+    from google.protobuf.wrappers_pb2 import StringValue
+
+    @functools.cache
+    def stub() -> Any:
+        channel = grpc.aio.insecure_channel(backend, [("grpc.enable_http_proxy", 0)])
+        return channel.unary_unary(
+            "/Bench/Echo", StringValue.SerializeToString, StringValue.FromString
+        )
+
+    @app.post("/counters/{name}")
+    async def add(name: str, body: Add) -> Total:
+        reply = await stub()(StringValue(value=name))
+        return Total(total=body.amount, served_by=len(reply.value))
+
+
 def build(features: list[str]) -> FastAPI:
     app = FastAPI(openapi_url=None)
     # FastAPI tries routes in order. The row with 1,000 of them asks for the middle one.
+    if "grpc" in features:
+        add_counters(app, f"127.0.0.1:{features[-1]}")
     if "middleware" in features:
         for _ in range(3):
             app.add_middleware(Step)

@@ -57,7 +57,7 @@ def measure(port: int, request: bytes, rate: float, seconds: float, flood: bool)
             if data.endswith(b"}"):  # Some servers send the head and the body apart.
                 latencies.append(time.perf_counter() - due_at[descriptor])
                 free.append(descriptor)
-    return latencies
+    return latencies[total // 10 :]  # The first requests pay for setting the connections up.
 
 
 if __name__ == "__main__":

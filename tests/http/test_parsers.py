@@ -50,6 +50,11 @@ def test_any_bytes_anywhere(line, headers, edits):
     check(line, [b"Host: a", *headers], edits)
 
 
+def test_a_request_line_cannot_hide_a_header():
+    assert not check(b"CONNECT \na:1 HTTP/1.1", [b"Host: a"], [])
+    assert not check(b"GET /\nContent-Length:1 HTTP/1.1", [b"Host: a"], [])
+
+
 def test_near_misses():
     dice = random.Random(1)
     accepted = 0

@@ -128,6 +128,7 @@ MALFORMED = [
     (request("POST /", CHUNKED) + b"zz\r\n", 400, "illegal chunk header"),
     (request("POST /", CHUNKED) + b"1\r\naXX0\r\n\r\n", 400, "malformed chunk footer"),
     (request("POST /", CHUNKED) + b"1;a\nb\r\nc\r\n0\r\n\r\n", 400, "illegal chunk header"),
+    (request("POST /", CHUNKED) + b"0\r\nX: y\n\n" + request("GET /"), 400, "end with CRLF"),
     (request("POST /", "Expect: a-miracle"), 417, "100-continue"),
     (request("GET /", "X: a\r\n b"), 400, "folded line"),
     (request("GET /", "X: a\x00b"), 400, "control character"),

@@ -39,6 +39,7 @@ async def read_chunked(
     reader = h11.Connection(h11.SERVER, max_incomplete_event_size=line_limit)
     reader.receive_data(_CHUNKED_HEAD + start)
     body = io.BytesIO()
+    recent = start
     while True:
         for _ in range(_CHUNKS_PER_PASS):
             try:
@@ -46,9 +47,15 @@ async def read_chunked(
             except h11.RemoteProtocolError as error:
                 raise refusal_of(error) from None
             if event is h11.NEED_DATA:
-                reader.receive_data(await _more(connection, READ_SIZE))
+                data = await _more(connection, READ_SIZE)
+                reader.receive_data(data)
+                recent = recent[-3:] + data
             elif isinstance(event, h11.EndOfMessage):
-                return body.getvalue(), reader.trailing_data[0]
+                rest = reader.trailing_data[0]
+                # h11 also ends at a bare LF, where a proxy in front of us may read on.
+                if not recent.endswith(b"\r\n\r\n", 0, len(recent) - len(rest)):
+                    raise ProtocolError("a chunked body must end with CRLF")
+                return body.getvalue(), rest
             elif isinstance(event, h11.Data):
                 if body.tell() + len(event.data) > limit:
                     raise too_large(limit)

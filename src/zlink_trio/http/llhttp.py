@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
 from zlink_trio.http.heads import Fields, Head, parse_with_h11
+
+# llhttp also takes HTTP/0.9, RTSP and ICE lines, and some that end in a bare LF.
+_usual_line = re.compile(rb"([A-Z]+) (/[!-~]*) HTTP/1\.1\r\n").match
 
 
 class LlhttpParser:
@@ -19,22 +24,19 @@ class LlhttpParser:
         self._fields[name.lower()] = value.rstrip()
 
     def parse(self, head: bytes) -> Head:
-        fields = self._fields = {}
-        try:
-            HttpRequestParser(self).feed_data(head)
-        except HttpParserUpgrade:
-            pass
-        except HttpParserError:
-            return parse_with_h11(head)
-        words = head.partition(b"\r\n")[0].split(b" ")
-        if (
-            head.count(b"\n") == len(fields) + 2  # No header is repeated or folded.
-            and len(words) == 3
-            and words[2] == b"HTTP/1.1"
-            and words[1].isascii()
-            and b"host" in fields
-            and b"transfer-encoding" not in fields
-            and len(fields.get(b"content-length", b"")) <= 20
-        ):
-            return words[0], words[1], True, fields
+        if line := _usual_line(head):
+            fields = self._fields = {}
+            try:
+                HttpRequestParser(self).feed_data(head)
+            except HttpParserUpgrade:
+                pass
+            except HttpParserError:
+                return parse_with_h11(head)
+            if (
+                head.count(b"\n") == len(fields) + 2  # No header is repeated or folded.
+                and b"host" in fields
+                and b"transfer-encoding" not in fields
+                and len(fields.get(b"content-length", b"")) <= 20
+            ):
+                return line[1], line[2], True, fields
         return parse_with_h11(head)
