@@ -146,8 +146,9 @@ async def cluster():
             task_status.started()
             await finished.wait()
 
-    async def start(name, *configurers):
+    async def start(name, *configurers, setup=lambda app: None):
         node = Node(name, *configurers)
+        setup(node.app)
         await nursery.start(host, node)
         nodes.append(node)
         return node

@@ -162,6 +162,7 @@ class Assembly:
         for runtime, feeds in self._feeds.items():
             host.provide(runtime, runtime(feeds))
         if self._intake.nodes:
+            self._intake.add_gauges()
             host.tree.add(Stage.CHANNELS, "channel handlers", self._intake)
             host.tree.add(Stage.ANNOUNCE, "announcement to peers", self)
 

@@ -56,6 +56,10 @@ class Credit:
         self.bytes = size
         self.open = True
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def spend(self, size: int) -> None:
         self.messages -= 1
         self.bytes -= size

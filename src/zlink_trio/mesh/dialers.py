@@ -11,6 +11,7 @@ import logging
 import random
 import socket
 from collections.abc import Callable, Iterator, Sequence
+from math import inf
 from typing import TYPE_CHECKING
 
 import trio
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _FIRST_RETRY = 0.02
 _LONGEST_RETRY = 0.5
+_USUAL_FAILURES = 4  # The peer may be still starting, or have just stopped.
 _SELF_RETRY = 30.0  # An address that led back to this node may yet come to mean another.
 
 
@@ -42,6 +44,7 @@ class Dialer:
         self.tried = trio.Event()
         self.scope = trio.CancelScope()
         self._node = node
+        self._failures = 0
 
     @property
     def is_self(self) -> bool:
@@ -56,14 +59,16 @@ class Dialer:
                 self.tried.set()
                 node.dialers.changed()
                 if self.node_id in node.peers:
-                    self.failure = ""
+                    self.failure, self._failures = "", 0
                     linked_at = trio.current_time()
                     await node.peers[self.node_id].link.ended.wait()
+                    node.dialers.link_ended()
                     if trio.current_time() > linked_at + _LONGEST_RETRY:
                         delay = _FIRST_RETRY
                 await trio.sleep(_SELF_RETRY if self.is_self else delay * random.uniform(0.5, 1))
                 delay = min(delay * 2, _LONGEST_RETRY)
         self.tried.set()
+        node.dialers.forget(self)
 
     async def _dial(self) -> None:
         node = self._node
@@ -91,9 +96,9 @@ class Dialer:
             self.failure = link.reason
 
     def _failed(self, reason: str) -> None:
-        # One failure is usual: the peer is still starting, or has just stopped.
-        if self.failure:
-            self._node.complain(logging.WARNING, f"cannot link with {self.endpoint}: {reason}")
+        self._failures += 1
+        if self._failures > _USUAL_FAILURES:
+            self._node.complaints.say(f"cannot link with {self.endpoint}: {reason}")
         self.failure = reason
 
 
@@ -105,6 +110,7 @@ class Dialers:
         self._node = node
         self._locations = locations
         self._nursery: trio.Nursery | None = None
+        self._listed_as_draining: bool | None = None
 
     def __iter__(self) -> Iterator[Dialer]:
         everyone = (*self.manual.values(), *self.discovered.values())
@@ -124,6 +130,15 @@ class Dialers:
             peer = self._node.peers.get(dialer.node_id or "")
             if peer is not None and all(other.node_id != peer.node_id for other in self):
                 peer.link.end(Ending.STOPPED, "the link is no longer wanted")
+            self.changed()
+
+    def link_ended(self) -> None:
+        if self._node.plan.discovers:
+            self._locations.refresh()  # A peer that stopped has already left the listing.
+
+    def forget(self, dialer: Dialer) -> None:
+        if self.discovered.get(key := (dialer.expected_id or "", dialer.endpoint)) is dialer:
+            del self.discovered[key]
             self.changed()
 
     def changed(self) -> None:
@@ -146,7 +161,11 @@ class Dialers:
         """Read the store now, and wait for a first dial to each known endpoint."""
         if self._node.plan.discovers:
             with contextlib.suppress(FrameworkError):
-                self._listed(await self._locations.live(self._node.plan.partner, self._node.name))
+                listed = await self._locations.live(self._node.plan.partner, self._node.name)
+                for node_id, endpoint in set(self._reachable(listed)) - self.discovered.keys():
+                    # It lapses unless a poll confirms it: the watcher may never see this node.
+                    dialer = self.discovered[node_id, endpoint] = self._start(endpoint, node_id)
+                    dialer.scope.deadline = trio.current_time() + self._locations.lease.seconds
         for dialer in list(self):
             await dialer.tried.wait()
 
@@ -155,8 +174,7 @@ class Dialers:
         node, plan = self._node, self._node.plan
         if plan.listener is None or not self._locations.shared:
             return
-        listed = await self._locations.live(plan.role, node.name)
-        for other in listed:
+        for other in await self._locations.live(plan.role, node.name):
             if other.member == node.node_id and other.host_id != node.host_id:
                 raise ConfigurationError(
                     f"{node.label}: a live node at {other.data.get('endpoint')!r} has the id "
@@ -169,16 +187,28 @@ class Dialers:
                     f"machine {other.data['machine']!r}, which cannot reach that; listen on an "
                     "address that it can, with secret="
                 )
-        if plan.discovers and plan.partner == plan.role:
-            self._listed(listed)
-        data = {"endpoint": node.endpoint, "machine": socket.gethostname()}
-        self._locations.publish(plan.role, node.name, node.node_id, data)
+        self._publish()
+        node.watch_self(self._publish)
+
+    def _publish(self) -> None:
+        node = self._node
+        if node.local.ready and self._listed_as_draining is not node.local.draining:
+            draining = self._listed_as_draining = node.local.draining
+            data = {
+                "endpoint": node.endpoint,
+                "machine": socket.gethostname(),
+                "draining": draining,
+            }
+            self._locations.publish(node.plan.role, node.name, node.node_id, data)
 
     def _listed(self, descriptors: Sequence[Descriptor]) -> None:
         """Follow the listing. A link outlives its record: only silence or a goodbye ends it."""
         listed = set(self._reachable(descriptors))
-        for key in self.discovered.keys() - listed:
-            self.discovered.pop(key).scope.cancel()
+        for key, dialer in list(self.discovered.items()):
+            if key in listed and not dialer.scope.cancel_called:
+                dialer.scope.deadline = inf
+            elif key in listed or dialer.scope.deadline == inf:
+                self.discovered.pop(key).scope.cancel()
         for node_id, endpoint in listed - self.discovered.keys():
             self.discovered[node_id, endpoint] = self._start(endpoint, node_id)
         self.changed()
@@ -195,7 +225,7 @@ class Dialers:
                 if endpoint.is_loopback and _is_elsewhere(other):
                     raise ConfigurationError(f"it advertises {endpoint} on another machine")
             except ConfigurationError as error:
-                node.complain(logging.ERROR, f"cannot link with node {other.member!r}: {error}")
+                node.complaints.say(f"cannot link with {other.member!r}: {error}", logging.ERROR)
             else:
                 yield other.member, endpoint
 

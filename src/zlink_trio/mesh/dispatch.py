@@ -1,4 +1,4 @@
-"""The receiving side of channels: from a frame to a handler, and back.
+"""The receiving side of channels: from a frame to the handlers that take it.
 
 A message holds its sender's credit until its handler has ended, which bounds queued and running
 work alike.
@@ -6,43 +6,30 @@ work alike.
 
 from __future__ import annotations
 
-import contextvars
 import logging
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from zlink_trio.contracts import (
-    DeadlineExceeded,
     FrameworkError,
     NotFound,
     ProtocolError,
-    Rejected,
     ShuttingDown,
 )
-from zlink_trio.contracts.metadata import NO_METADATA, checked_metadata
-from zlink_trio.contracts.origin import Origin, current_origin
-from zlink_trio.hosting.flows import Span
 from zlink_trio.hosting.handlers import failure_of
-from zlink_trio.hosting.scopes import Scope
 from zlink_trio.mesh import wire
-from zlink_trio.mesh.context import DispatchKind, MessageContext
-from zlink_trio.mesh.filters import Chain
+from zlink_trio.mesh.complaints import Complaints
+from zlink_trio.mesh.context import DispatchKind
 from zlink_trio.mesh.handlers import UnknownPacket
+from zlink_trio.mesh.handling import Call, Owed
 from zlink_trio.mesh.intake import Intake
 from zlink_trio.mesh.node import MeshNode, Role
-from zlink_trio.mesh.peer import Inbound, too_large
+from zlink_trio.mesh.peer import Inbound
 from zlink_trio.mesh.table import Entry, HandlerTable
 
 log = logging.getLogger("zlink.mesh")
 
-current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
-
 _MAX_ROUTES = 4096
-
-
-class Owed(Protocol):
-    def finish(self, size: int) -> None: ...
 
 
 class Dispatcher:
@@ -53,6 +40,7 @@ class Dispatcher:
         self.intake = intake
         self.telemetry = intake.host.telemetry
         self.now = node.alarms.now
+        self.complaints = Complaints(node.label, self.now)
         self.tables: dict[str, HandlerTable] = {}
         self._routes: tuple[dict[bytes, Route], dict[bytes, Route]] = ({}, {})
         node.serve(wire.CHANNEL, self._receive)
@@ -71,15 +59,16 @@ class Dispatcher:
     def _receive_slowly(self, route: Route, inbound: Inbound, debt: Owed, extras: bytes) -> None:
         intake = self.intake
         local = inbound.peer is self.node.local
-        if intake.runner.closed or not (intake.open or local):
+        if intake.runner.closed or (inbound.is_request and not intake.open and not local):
             route.refuse(inbound, "shutdown", ShuttingDown("the server is stopping"))
         elif route.error is not None:
             route.refuse(inbound, "decode_error", route.error)
         elif not route.targets:
             route.refuse_unknown(inbound)
         else:
-            # The drain also waits for what accepted work sends on, but not for other latecomers.
-            awaited = intake.open or (route.depth > 0 and not inbound.is_request)
+            # A late one-way message cannot be refused, so the drain waits for it too. It does not
+            # wait for the host's own background loops, which could keep it busy for ever.
+            awaited = intake.open or not (inbound.is_request or (local and route.depth == 0))
             shared = _SharedDebt(debt, len(route.targets))
             for target in route.targets:
                 intake.runner.submit(Call(target, inbound, shared, extras, awaited))
@@ -147,21 +136,29 @@ class Route:
         answered = inbound.is_request and action in (UnknownPacket.REPLY_ERROR, UnknownPacket.RAISE)
         self._count("no_handler", answered=answered)
 
+    def handler_failed(self, inbound: Inbound, handler: str, error: BaseException) -> None:
+        if not isinstance(error, FrameworkError):  # Its traceback is in the log already.
+            self._trace("handler_exception", answered=inbound.is_request)
+        elif not inbound.is_request:
+            self._log(f"{handler} ended with {error.kind.name}: {str(error)!r}")
+
     @property
     def _place(self) -> str:
         return f"channel {self.channel!r}" if self.channel else "node-direct"
 
     def _log(self, text: str) -> None:
-        self.dispatcher.node.complain(logging.WARNING, f"{self._place}: {text}")
+        self.dispatcher.complaints.say(f"{self._place}: {text}")
 
-    def _count(self, reason: str, *, answered: bool) -> None:
-        telemetry = self.dispatcher.telemetry
+    def _trace(self, reason: str, *, answered: bool) -> None:
         action = "reply_error" if answered else "drop"
-        telemetry.dispatch_error(
+        self.dispatcher.telemetry.dispatch_error(
             self.surface, reason, action, mesh=self.mesh, channel=self.channel, packet=self.packet
         )
+
+    def _count(self, reason: str, *, answered: bool) -> None:
+        self._trace(reason, answered=answered)
         if not answered:
-            telemetry.counter(
+            self.dispatcher.telemetry.counter(
                 "mesh_node.messages.dropped",
                 "{message}",
                 mesh_name=self.dispatcher.node.name,
@@ -190,152 +187,6 @@ class Target:
         self.reply_head = replies.content_type.encode()
 
 
-class Call:
-    """One message on its way through one handler."""
-
-    __slots__ = ("_awaited", "_debt", "_extras", "_topic", "inbound", "metadata", "target")
-
-    def __init__(
-        self, target: Target, inbound: Inbound, debt: Owed, extras: bytes, awaited: bool
-    ) -> None:
-        self.target = target
-        self.inbound = inbound
-        self.metadata: Mapping[str, str] = NO_METADATA
-        self._debt = debt
-        self._extras = extras
-        self._topic = ""
-        self._awaited = awaited
-        target.intake.unfinished += awaited
-
-    @property
-    def context(self) -> MessageContext:
-        route, inbound = self.target.route, self.inbound
-        return MessageContext(
-            packet_name=route.packet,
-            content_type=route.content_type,
-            metadata=self.metadata,
-            mesh=route.mesh,
-            channel=route.channel,
-            kind=route.kind,
-            topic=(self._topic or route.packet) if route.kind is DispatchKind.PUBLISH else None,
-            source_node_id=inbound.peer.node_id,
-            correlation_id=inbound.correlation_id,
-            deadline=inbound.deadline,
-        )
-
-    async def run(self) -> None:
-        target, inbound = self.target, self.inbound
-        intake, dispatcher = target.intake, target.dispatcher
-        span = failure = origin_token = None
-        carrier = chain = ""
-        token = current_call.set(self)
-        intake.active_bytes += inbound.size
-        try:
-            try:
-                if self._extras:
-                    carrier, chain = self._read_extras()
-                message = target.decode(inbound.body)
-            except ProtocolError as error:
-                target.route.refuse(inbound, "decode_error", error)
-                return
-            if chain:
-                origin_token = current_origin.set(Origin(chain))
-            if dispatcher.telemetry.tracing and target.route.kind is not DispatchKind.PUBLISH:
-                span = self._begin_span(carrier)
-            if not target.plain:
-                result = await self._run_wrapped(message)
-            elif inbound.is_request and inbound.deadline < dispatcher.now():
-                raise _NotStarted(_expired())
-            else:
-                result = await target.invoke(message, self, None)
-            if inbound.is_request:
-                self._reply(result)
-        except Exception as error:
-            failure = self._fail(error)
-        finally:
-            if span is not None:
-                span.end(failure)
-            if origin_token is not None:
-                current_origin.reset(origin_token)
-            current_call.reset(token)
-            self._debt.finish(inbound.size)
-            intake.active_bytes -= inbound.size
-            intake.unfinished -= self._awaited
-            if not intake.open:
-                intake.finished.set()
-
-    def _reply(self, result: Any) -> None:
-        target, inbound = self.target, self.inbound
-        try:
-            body = target.encode(result)
-        except ProtocolError as error:  # Our fault, and not the caller's.
-            raise TypeError(f"the reply cannot be encoded: {error}") from None
-        if len(body) > inbound.peer.max_message_bytes:
-            raise too_large(len(body), inbound.peer.max_message_bytes)
-        inbound.reply(target.reply_head, body)
-
-    def _fail(self, error: Exception) -> FrameworkError:
-        target, route = self.target, self.target.route
-        refused = isinstance(error, _NotStarted)
-        failure = failure_of(error.args[0] if refused else error, log, target.name)
-        failure.may_have_run = not refused
-        self.inbound.fail(failure)
-        if not self.inbound.is_request and not (refused and isinstance(failure, Rejected)):
-            route._log(f"{target.name} ended with {failure.kind.name}: {str(failure)!r}")
-        return failure
-
-    async def _run_wrapped(self, message: Any) -> Any:
-        intake = self.target.intake
-        if not intake.filters:
-            return await self._invoke(message, None)
-        scope = intake.host.container.new_scope()
-        chain = Chain(intake.filters, self.context, scope, lambda s: self._invoke(message, s))
-        try:
-            return await chain.run()
-        except Exception as error:
-            if chain.started:
-                raise
-            raise _NotStarted(error) from None
-
-    async def _invoke(self, message: Any, scope: Scope | None) -> Any:
-        target = self.target
-        if target.blocking:
-            await target.intake.threads.acquire()
-        try:
-            if self.inbound.deadline < target.dispatcher.now():
-                raise _NotStarted(_expired())
-            return await target.invoke(message, self, scope)
-        finally:
-            if target.blocking:
-                target.intake.threads.release()
-
-    def _read_extras(self) -> tuple[str, str]:
-        try:
-            metadata, carrier, chain, self._topic = wire.load(self._extras, dict, str, str, str)
-        except wire.WireError as error:
-            raise ProtocolError(f"the metadata is malformed: {error}") from None
-        if metadata:
-            self.metadata = MappingProxyType(checked_metadata(metadata))
-        return carrier, chain
-
-    def _begin_span(self, carrier: str) -> Span:
-        route = self.target.route
-        return route.dispatcher.telemetry.receive(
-            route.surface,
-            route.packet,
-            carrier,
-            kind=route.kind.value,
-            mesh=route.mesh,
-            channel=route.channel,
-            source_rid=self.inbound.peer.node_id,
-            corr=self.inbound.correlation_id,
-        )
-
-
-class _NotStarted(Exception):
-    """Carries an error that arose before the handler started."""
-
-
 class _SharedDebt:
     """Pays for a message when the last of its handlers has ended."""
 
@@ -347,7 +198,3 @@ class _SharedDebt:
         self._handlers -= 1
         if not self._handlers:
             self._debt.finish(size)
-
-
-def _expired() -> DeadlineExceeded:
-    return DeadlineExceeded("the request expired before its handler could start")

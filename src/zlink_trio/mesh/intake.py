@@ -42,8 +42,8 @@ class Intake:
 
     async def drain(self) -> None:
         """Refuse new work only once all that peers had sent is in, so that none of it is lost."""
-        deadline = min(trio.current_time() + _NOTICE_SECONDS, self.host.lifecycle.time_at(0.5))
-        deadline = max(deadline, trio.current_time() + _NOTICE_SECONDS / 10)
+        now = trio.current_time()
+        deadline = now + min(_NOTICE_SECONDS, (self.host.lifecycle.deadline - now) / 2)
         async with trio.open_nursery() as nursery:
             for node in self.nodes:
                 node.announce("closed", True)
@@ -53,6 +53,19 @@ class Intake:
         while self.unfinished:
             await self.finished.wait()
             self._take_local_sends()
+
+    def add_gauges(self) -> None:
+        def queued() -> int:
+            return sum(job.size for job in self.runner.queue)
+
+        def waiting() -> int:
+            peers = (peer for node in self.nodes for peer in (node.local, *node.peers.values()))
+            return sum(peer.waiting for peer in peers)
+
+        gauge = self.host.telemetry.gauge
+        gauge("host.inbound.pending_payload", "By", queued, state="queued")
+        gauge("host.inbound.pending_payload", "By", lambda: self.active_bytes, state="active")
+        gauge("host.completion.pending_sends", "{request}", waiting)
 
     def _take_local_sends(self) -> None:
         for node in self.nodes:

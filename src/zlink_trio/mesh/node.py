@@ -20,6 +20,7 @@ from zlink_trio.contracts import FrameworkError, NotConfigured
 from zlink_trio.hosting.host import Host
 from zlink_trio.locations.runtime import Locations
 from zlink_trio.mesh import wire
+from zlink_trio.mesh.complaints import Complaints
 from zlink_trio.mesh.dialers import Dialers
 from zlink_trio.mesh.link import Ending, Link
 from zlink_trio.mesh.peer import Inbound, Peer
@@ -92,6 +93,7 @@ class MeshNode:
         self.called_channels: set[str] = set()
         self.dialers = Dialers(self, locations)
         self._locations = locations
+        self._store_id = ""
         self._transport = transport
         self._facts: dict[str, Any] = {}
         self._links: dict[Connection, Link] = {}
@@ -100,8 +102,7 @@ class MeshNode:
         self._unflushed: list[Link] = []
         self._flush_due = Wakeup()
         self._opened = trio.Event()
-        self._complaints: set[str] = set()
-        self._complaints_expire = -inf
+        self.complaints = Complaints(self.label, host.alarms.now)
         self._loop = _Loop(self)
         self.local = self._loop.link.become_ready(self._hello())
         """This node as its own peer. A local call takes the path that a remote one takes."""
@@ -162,6 +163,13 @@ class MeshNode:
     def open(self) -> None:
         """Begin to link. Until now, a peer's hello has waited unread."""
         self._opened.set()
+        self._store_id = self._locations.store_id
+        self._locations.lease.watch(self._follow_store)
+
+    def _follow_store(self) -> None:
+        if self._store_id != self._locations.store_id:  # The store was wiped.
+            self._store_id = self._locations.store_id
+            self.announce("store_id", self._store_id)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         plan, listener = self.plan, self.plan.listener
@@ -282,18 +290,9 @@ class MeshNode:
     def forget(self, link: Link) -> None:
         self._links.pop(link.connection, None)
         if link.ending is Ending.CONFLICT:
-            self.complain(logging.ERROR, link.reason)
+            self.complaints.say(link.reason, logging.ERROR)
         elif link.ending is Ending.REFUSED:
-            self.complain(logging.WARNING, f"a link was refused: {link.reason}")
-
-    def complain(self, level: int, text: str) -> None:
-        """Log a fault that is likely to repeat, at most once a minute."""
-        now = self.alarms.now()
-        if now > self._complaints_expire:
-            self._complaints, self._complaints_expire = set(), now + 60
-        if text not in self._complaints and len(self._complaints) < 100:
-            self._complaints.add(text)
-            log.log(level, "%s: %s", self.label, text)
+            self.complaints.say(f"a link was refused: {link.reason}")
 
     def no_receiver(self, op: int) -> FrameworkError:
         return NotConfigured(

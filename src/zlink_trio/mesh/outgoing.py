@@ -13,7 +13,7 @@ from zlink_trio.contracts.metadata import checked_metadata
 from zlink_trio.hosting.signatures import name_of
 from zlink_trio.mesh import wire
 from zlink_trio.mesh.context import MetadataPolicy
-from zlink_trio.mesh.dispatch import current_call
+from zlink_trio.mesh.handling import current_call
 
 
 class Outgoing:

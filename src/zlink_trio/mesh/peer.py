@@ -98,6 +98,11 @@ class Peer:
             credit = self._credits[lane] = Credit(self._alarms, *self._window)
         return credit
 
+    @property
+    def waiting(self) -> int:
+        """How many calls wait for credit."""
+        return sum(credit.waiting for credit in self._credits.values())
+
     def refuse_waiting(self, channel: str, error: FrameworkError) -> None:
         """Fail the calls that wait for credit on ``channel``."""
         for lane, credit in self._credits.items():

@@ -22,6 +22,9 @@ _SECONDS_PER_PASS = 0.001
 
 
 class Job(Protocol):
+    @property
+    def size(self) -> int: ...
+
     async def run(self) -> None:
         """Do the work. It raises only to be cancelled."""
 
@@ -29,7 +32,7 @@ class Job(Protocol):
 class Runner:
     def __init__(self, now: Callable[[], float]) -> None:
         self.queue: deque[Job] = deque()
-        self.closed = False
+        self.closed = True
         self._now = now
         self._idle: list[Wakeup] = []
         self._waking = 0
@@ -45,6 +48,7 @@ class Runner:
         self._context = contextvars.copy_context()
         async with trio.open_nursery() as self._nursery:
             try:
+                self.closed = False
                 task_status.started()
                 await trio.sleep_forever()
             finally:

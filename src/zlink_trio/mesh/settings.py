@@ -35,16 +35,18 @@ class MessagingOptions:
         """A copy that later changes cannot reach."""
         times = ("request_timeout", "send_timeout", "server_wait", "probe_interval", "peer_timeout")
         sizes = ("max_message_bytes", "credit_messages", "credit_bytes")
+        copy = attrs.evolve(self)
         for name in sizes:
             value = getattr(self, name)
             if type(value) is not int or not 0 < value <= _LARGEST_MESSAGE:
                 problems.add(f"options.messaging().{name} must be 1 to 2**30, not {value!r}")
+                setattr(copy, name, 1)  # So that the rest of the set-up can still be checked.
         with problems.collect("options.messaging()"):
             for name in times:
                 checked_seconds(name, getattr(self, name))
             if self.peer_timeout < 2 * self.probe_interval:
                 raise ConfigurationError("peer_timeout must be at least twice probe_interval")
-        return attrs.evolve(self)
+        return copy
 
 
 @attrs.frozen
