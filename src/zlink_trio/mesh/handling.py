@@ -88,6 +88,8 @@ class Call:
             except ProtocolError as error:
                 target.route.refuse(inbound, "decode_error", error)
                 return
+            if target.route.direct:  # No other handler needs it, and this one may take long.
+                inbound.body = b""
             if chain:
                 origin_token = current_origin.set(Origin(chain))
             if dispatcher.telemetry.tracing and target.route.kind is not DispatchKind.PUBLISH:

@@ -25,7 +25,7 @@ class MessagingOptions:
     peer_timeout: float = 5.0
     max_message_bytes: int = 16 * 1024 * 1024
     credit_messages: int = 4096
-    credit_bytes: int = 8 * 1024 * 1024
+    credit_bytes: int = 32 * 1024 * 1024  # So that one large, slow request holds up no others.
     bind_host: str = "127.0.0.1"
     advertise_host: str | None = None
     secret: str | None = attrs.field(default=None, repr=False)
