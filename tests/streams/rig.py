@@ -150,7 +150,11 @@ async def dial(url, tls=None, *, handshake=True, small_buffer=False):
     sock = trio.socket.socket()
     if small_buffer:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    await sock.connect((parts.hostname, parts.port))
+    try:
+        await sock.connect((parts.hostname, parts.port))
+    except OSError:
+        sock.close()
+        raise
     stream = trio.SocketStream(sock)
     if parts.scheme in ("tls", "wss"):
         stream = trio.SSLStream(stream, tls.context, server_hostname=parts.hostname)
@@ -184,7 +188,7 @@ class Edge:
 
 
 @contextlib.asynccontextmanager
-async def serving(session, *configurers, tls=None, **settings):
+async def serving(session, *configurers, tls=None, prepare=lambda app: None, **settings):
     """A host that serves ``session`` on every transport, TLS only if ``tls`` is given."""
 
     def configure(options):
@@ -196,6 +200,7 @@ async def serving(session, *configurers, tls=None, **settings):
         options.http().listen(0).map_stream("/stream", "edge")
 
     app = make_app(configure, *configurers)
+    prepare(app)
     async with app.running(), contextlib.AsyncExitStack() as closers:
         yield Edge(app, tls, closers)
 

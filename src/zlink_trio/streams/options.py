@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.tree import Stage
 from zlink_trio.http.options import HttpOptions
-from zlink_trio.objects.edge import Gateway
 from zlink_trio.objects.options import ObjectOptions
 from zlink_trio.streams.builder import StreamNodeBuilder
 from zlink_trio.streams.node import StreamNode
@@ -71,7 +70,7 @@ class StreamOptions(HttpOptions, ObjectOptions):
         super()._install(host)
         if not self._stream_nodes:
             return
-        gateway: Gateway | None = getattr(self, "_gateway", None)
+        gateway = self._gateway
         if gateway is not None:
             gateway.deliver = deliver
         nodes: dict[str, StreamNode] = {}

@@ -32,7 +32,9 @@ class Settings:
             numeric = type(value) is int or (isinstance(value, float) and not whole)
             if not ((numeric and 0 < value < inf) or (optional and value is None)):
                 sound = False
-                wanted = f"a {'whole' if whole else 'finite'} number above 0{', or None' * optional}"
+                wanted = (
+                    f"a {'whole' if whole else 'finite'} number above 0{', or None' * optional}"
+                )
                 yield f"{name} must be {wanted}, not {value!r}"
         if not sound:
             return
