@@ -160,7 +160,10 @@ class Client(Alarm):
                 elif telemetry.tracing:
                     await self._dispatch_traced(frame)
                 elif sessions.only_relays and frame.name not in sessions.routes:
-                    self._forward(frame)
+                    try:
+                        relay.forward(frame)
+                    except FrameworkError as error:
+                        self.turn_down(frame, error, "no_handler")
                 else:
                     await self._handle(frame)
                 while relay.outstanding >= max_outstanding and self.close_reason is None:
@@ -181,12 +184,6 @@ class Client(Alarm):
             self.close(CloseReason.TransportError)
         else:  # It may have closed only its own half, and still want its replies.
             self.finish(CloseReason.ClientClose)
-
-    def _forward(self, frame: wire.Frame) -> None:
-        try:
-            self.relay.forward(frame)
-        except FrameworkError as error:
-            self.turn_down(frame, error, "no_handler")
 
     async def _handle(self, frame: wire.Frame) -> FrameworkError | None:
         self._in_callback = True
