@@ -33,7 +33,12 @@ def _fail_if_skipped_in_ci(report):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    return _fail_if_skipped_in_ci((yield))
+    report = yield
+    # A lone surrogate in captured output, as tests of bad input log, would crash an xdist worker.
+    report.sections = [
+        (name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections
+    ]
+    return _fail_if_skipped_in_ci(report)
 
 
 @pytest.hookimpl(wrapper=True)

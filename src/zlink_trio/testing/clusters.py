@@ -208,6 +208,8 @@ class Cluster:
         self.heal()
         for node in self.nodes:
             node.store.heal()
+        await trio.testing.wait_all_tasks_blocked()  # What the test's last line set off may finish.
+        for node in self.nodes:
             node.app._lifecycle.request_stop(relocate=False)
         for node in self.nodes:
             await node._ended.wait()
