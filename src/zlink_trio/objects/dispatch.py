@@ -25,12 +25,12 @@ async def run(letter: Letter, turn: Turn, now: float) -> None:
     cell = letter.cell
     objects = cell.objects
     verb = letter.verb
+    turn.begin()
     if letter.deadline <= now:
         letter.fail(DeadlineExceeded(f"time ran out in the mailbox of {label(cell.key)}"))
         return
     if letter.args:
         turn.upstream = letter.args.get("chain", "")
-    turn.begin()
     current_origin.set(turn)
     span = objects.meters.receive(letter) if objects.telemetry.tracing else None
     failure = None

@@ -11,11 +11,9 @@ import attrs
 import trio
 
 from zlink_trio.contracts import (
-    CapacityExceeded,
     DataLost,
     FrameworkError,
     InternalFailure,
-    Unavailable,
 )
 from zlink_trio.hosting.lifecycle import ForceReason, HostState
 from zlink_trio.hosting.runtime import BlockedReason, RelocationResult
@@ -24,6 +22,7 @@ from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
 from zlink_trio.objects.links import Link
 from zlink_trio.objects.placement import CLOSED, OPEN, RELUCTANT
 from zlink_trio.objects.records import label
+from zlink_trio.objects.state import StateTooLarge
 from zlink_trio.objects.turns import Turn, hold, seize
 
 if TYPE_CHECKING:
@@ -238,7 +237,7 @@ class Evacuation:
                     return
                 log.warning("%s did not move to %s: %s", label(cell.key), target.node, error)
                 refused.add(target)
-                if isinstance(error, DataLost | InternalFailure) or _too_large(error):
+                if _is_lasting(error):
                     reason = BlockedReason.STATE_INCOMPATIBLE
                 elif not objects.locations.available:
                     reason = BlockedReason.STORE_UNAVAILABLE
@@ -323,7 +322,7 @@ class Evacuation:
                     else:
                         await _rebuild(turn, _unit(cell))
         except FrameworkError as error:
-            if not isinstance(error, Unavailable):
+            if _is_lasting(error):
                 extra = {"zlink_handler_error": True}
                 log.error("%s cannot move", label(cell.key), exc_info=error, extra=extra)
         finally:
@@ -348,8 +347,9 @@ def _unit(cell: Cell) -> list[Cell]:
     return [cell, *cell.members.values()] if isinstance(cell, SpotCell) else [cell]
 
 
-def _too_large(error: FrameworkError) -> bool:
-    return isinstance(error, CapacityExceeded) and "max_state_bytes" in error.message
+def _is_lasting(error: FrameworkError) -> bool:
+    """Whether a move failed because of the state or the code, rather than the moment."""
+    return isinstance(error, DataLost | InternalFailure | StateTooLarge)
 
 
 async def _run_dry(cell: Cell) -> None:

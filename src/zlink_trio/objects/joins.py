@@ -233,11 +233,11 @@ async def _go(turn: Turn, actor: ActorCell, node: str, seat_name: Any, deadline:
     if link is None:
         raise Unavailable("the room's node cannot be reached", detail=f"node {node}")
     source = actor.spot
-    assert source is not None
     # This goes ahead of the actor's other letters, and is answered once it has taken its seat.
     seated = Waiter(objects.alarms, deadline + link.timeout)
     ping = Letter(PING, actor.key, reply_to=seated)
     await objects.moves.send(turn, [actor], link, deadline, seat=seat_name, first=ping)
+    assert source is not None
     if source.is_entry:
         turn.end()
         await membership.report_absence(source, actor)

@@ -74,6 +74,11 @@ class Link:
     def alive(self) -> bool:
         return self.peer is None or self.peer.ready
 
+    @property
+    def broken(self) -> bool:
+        """Whether it was lost without warning, and the other side has written off what it sent."""
+        return not self.alive and self.leaving is None
+
     def deliver(self, letter: Letter, stay: str, place: bool = False) -> None:
         self.objects.router.receive(self, letter, stay, place)
 

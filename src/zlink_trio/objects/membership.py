@@ -9,6 +9,7 @@ from zlink_trio.contracts import FrameworkError, Unavailable
 from zlink_trio.objects import callbacks
 from zlink_trio.objects.edge import Unbound
 from zlink_trio.objects.letters import LEAVE, Letter
+from zlink_trio.objects.records import label
 from zlink_trio.objects.turns import Turn, hold
 
 if TYPE_CHECKING:
@@ -62,7 +63,8 @@ async def depart(turn: Turn, actor: ActorCell, *, tell_spot: bool = True) -> Non
     """
     await turn.commit()
     spot = actor.spot
-    assert spot is not None
+    if spot is None:
+        raise Unavailable(f"{label(actor.key)} is no longer on this node")
     detach(actor)
     if tell_spot:
         await callbacks.notify(turn, spot, "on_actor_left", actor)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Final
 import orjson
 import trio
 
-from zlink_trio.contracts import CapacityExceeded, DeadlineExceeded, FrameworkError
+from zlink_trio.contracts import CapacityExceeded, DeadlineExceeded, FrameworkError, Unavailable
 from zlink_trio.mesh.waiter import Waiter
 from zlink_trio.objects.letters import FLUSH, Letter
 from zlink_trio.objects.records import label
@@ -100,6 +100,10 @@ class Route:
         held = self.held.popleft()
         if held.letter.deadline <= self.objects.alarms.now():
             held.fail(DeadlineExceeded(f"time ran out on the way to {label(self.key)}"))
+            return
+        if self.forwarded and held.letter.verb != FLUSH and held.letter.sender.broken:
+            # The sender has found the object by itself by now: this would arrive out of order.
+            held.fail(Unavailable("the link to its sender was lost"))
             return
         self.link.deliver(held.letter, self.stay, place)
         if held.posted is not None:

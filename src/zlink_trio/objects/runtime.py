@@ -153,16 +153,16 @@ class Objects:
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         await self._check_store()
         try:
-            async with trio.open_nursery() as self._nursery:
+            async with trio.open_nursery() as nursery:
+                self._nursery = nursery
                 try:
-                    await self._start(self._nursery)
+                    await self._start()
                     task_status.started()
                     await trio.sleep_forever()
                 finally:
-                    self.running = False
+                    self._nursery, self.running = None, False
                     self.scheduler.stop()
         finally:
-            self._nursery = None
             await self._tear_down()
 
     async def drain(self) -> None:
@@ -173,7 +173,7 @@ class Objects:
         if durable and (problem := await self.locations.store.durability_problem()):
             raise ConfigurationError(f"{', '.join(durable)} cannot be durable: {problem}")
 
-    async def _start(self, nursery: trio.Nursery) -> None:
+    async def _start(self) -> None:
         await self.fence.start()
         self.running = True
         self.meters.start()

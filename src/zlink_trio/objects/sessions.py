@@ -80,6 +80,8 @@ class Sessions:
         returning = actor.had_session
         actor.had_session = True
         await turn.commit()
+        if actor.gone:
+            raise Unavailable(f"{label(actor.key)} is no longer on this node")
         self.cut(actor, Unbound.REPLACED)
         self.attach(actor, Attachment(link, args["binding"], args["max_payload"]))
         if returning and actor.spot is not None:

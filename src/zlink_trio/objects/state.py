@@ -24,6 +24,10 @@ from zlink_trio.objects.strays import Strays
 log = logging.getLogger("zlink.objects")
 
 
+class StateTooLarge(CapacityExceeded):
+    """The state is over its factory's ``max_state_bytes``."""
+
+
 def state_type(cls: type) -> Any:
     """The type that ``cls`` annotates its ``state`` with, or ``None``."""
     for owner in cls.__mro__:
@@ -92,7 +96,7 @@ class StateFormat:
         except ProtocolError as error:
             raise _unsavable(key, error) from error
         if len(text) > self._max_bytes:
-            raise CapacityExceeded(
+            raise StateTooLarge(
                 f"the state of {label(key)} takes {len(text)} bytes, over its max_state_bytes of "
                 f"{self._max_bytes}"
             )
