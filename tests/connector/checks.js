@@ -31,7 +31,7 @@ function decode(...chunks) {
   const [decoder, frames] = [new FrameDecoder(), []];
   for (const chunk of chunks) {
     decoder.feed(chunk);
-    for (let frame; (frame = decoder.next()); ) frames.push(frame);
+    for (let frame; (frame = decoder.next());) frames.push(frame);
   }
   same(decoder.buffered, 0);
   return frames;
@@ -41,7 +41,10 @@ export async function validVectorsMatchByteForByte({ vectors }) {
   for (const { header, payload_hex, frame_hex } of vectors.valid) {
     const [frame] = decode(bytes(frame_hex));
     const { kind, codec, name, sequence, metadata, correlationId, flow, compressed } = frame;
-    same([kind, codec, name, compressed], [header.kind, header.codec, header.name, header.compressed]);
+    same(
+      [kind, codec, name, compressed],
+      [header.kind, header.codec, header.name, header.compressed],
+    );
     same([sequence?.toString(), correlationId], [header.seq, header.correlation_id]);
     same([metadata, flow?.id, flow?.origin], [header.metadata, header.flow_id, header.flow_origin]);
     same(hex(frame.payload), payload_hex.slice(compressed ? 2 : 0));
@@ -55,7 +58,10 @@ export async function framesSurviveAnySplit({ vectors }) {
   for (const size of [1, 2, 5, 7, 40, 333, all.length]) {
     const count = Math.ceil(all.length / size);
     const chunks = Array.from({ length: count }, (_, n) => all.subarray(n * size, n * size + size));
-    same(decode(...chunks).map((frame) => hex(encodeFrame(frame))), wanted);
+    same(
+      decode(...chunks).map((frame) => hex(encodeFrame(frame))),
+      wanted,
+    );
   }
 }
 
@@ -146,7 +152,14 @@ export async function aBacklogPastItsLimitEndsTheConnectionLoudly() {
 export async function readersTakeWhatTheyAskForAndLeaveTheRest() {
   const errors = [];
   const client = await connect("/", { onError: (error) => errors.push(error.code) });
-  const pushes = [["A", "0"], ["B", "1"], ["A", "{"], ["A", "2"], ["C", "?"], ["C", "3"]];
+  const pushes = [
+    ["A", "0"],
+    ["B", "1"],
+    ["A", "{"],
+    ["A", "2"],
+    ["C", "?"],
+    ["C", "3"],
+  ];
   await say(client, ...pushes.map((each) => push(...each)));
   await fails("ProtocolError", () => client.waitFor("A", { where: (n) => n > 0 }));
   same(await client.waitFor("A", { where: (n) => n > 0 }), 2);

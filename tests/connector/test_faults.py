@@ -1,6 +1,7 @@
 """The Python connector when the server is slow, silent, gone or wrong."""
 
 import functools
+import itertools
 import subprocess
 import sys
 
@@ -308,7 +309,7 @@ async def test_bad_settings_are_named(server, url, options, cause):
 
 
 def test_reconnect_delays_double_to_a_ceiling_with_jitter():
-    delays = list(Reconnect(attempts=8).delays())
+    delays = list(itertools.islice(Reconnect().delays(), 8))
     ceilings = [0.25, 0.5, 1, 2, 4, 5, 5, 5]
     assert all(top / 2 <= delay <= top for delay, top in zip(delays, ceilings, strict=True))
     assert len(set(delays)) == 8

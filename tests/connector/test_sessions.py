@@ -4,6 +4,7 @@ import contextlib
 
 import attrs
 import pytest
+import trio
 import trustme
 from google.protobuf.wrappers_pb2 import StringValue
 
@@ -12,6 +13,7 @@ from tests.support.browser import in_browser
 from tests.support.hosts import free_port, make_app, until
 from zlink_trio import wire
 from zlink_trio.connector import CloseReason, Reconnect, open_connector
+from zlink_trio.testing import cluster
 
 SCHEMES = ["tcp", "tls", "ws", "wss"]
 
@@ -186,3 +188,34 @@ async def test_the_browser_connector(serving, urls):
     async with serving():
         got = await in_browser(lambda browser: browser.open(urls["http"]).evaluate(script))
     assert got == [True, {"a": "값"}, True, [2, 1], None, ["Rejected", "not you"]]
+
+
+async def test_a_server_that_turns_clients_away_is_not_hammered(autojump_clock):
+    visits = []
+
+    class Doorman(zl.Session):
+        def on_connected(self):
+            visits.append(trio.current_time())
+            raise zl.Rejected("not tonight")
+
+    def configure(options):
+        options.add_stream_node("edge").listen("tcp://127.0.0.1:9000").session(Doorman)
+
+    async with cluster(configure, nodes=1) as nodes:
+        await nodes.connect(reconnect=True, on_error=lambda error: None)
+        await trio.sleep(60)
+        assert 12 < len(visits) < 32
+
+
+async def test_it_gives_up_after_its_attempts(autojump_clock):
+    def configure(options):
+        options.add_stream_node("edge").listen("tcp://127.0.0.1:9000").session(Mirror)
+
+    async with cluster(configure, nodes=1) as nodes:
+        client = await nodes.connect(reconnect=Reconnect(first=8, longest=8, attempts=3))
+        await nodes.nodes[0].crash()
+        crashed = trio.current_time()
+        ended = await client.wait_closed()
+        assert 12 <= trio.current_time() - crashed <= 24
+        assert ended.reason is CloseReason.TransportError
+        assert "cannot connect" in str(ended.__cause__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar, Unpack, final, overload
+from typing import Any, Final, Generic, NamedTuple, TypeVar, Unpack, final, overload
 
 import trio
 
@@ -26,6 +26,8 @@ from zlink_trio.contracts.messages import UNDECLARED, reply_type
 from zlink_trio.wire import REQUEST, SEND, CloseReason, codec_of, encode_frame
 
 T = TypeVar("T")
+
+_PUSHES_PER_CHECKPOINT: Final = 64
 
 
 @contextlib.asynccontextmanager
@@ -309,11 +311,15 @@ class _Pushes(Generic[T]):
     def __init__(self, inbox: Inbox, classes: dict[str, type[T]] | None) -> None:
         self._inbox = inbox
         self._classes = classes
+        self._count = 0
 
     def __aiter__(self) -> _Pushes[T]:
         return self
 
     async def __anext__(self) -> Any:
+        if not self._count % _PUSHES_PER_CHECKPOINT:
+            await trio.lowlevel.checkpoint()
+        self._count += 1
         try:
             packet = await self._inbox.take(self._classes)
         except Disconnected:

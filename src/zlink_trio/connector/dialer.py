@@ -12,7 +12,7 @@ from wsproto.utilities import generate_accept_token, generate_nonce
 from zlink_trio.connector.settings import Settings
 from zlink_trio.contracts import ConfigurationError, DeadlineExceeded, Rejected, Unavailable
 from zlink_trio.net.connection import Connection, dial
-from zlink_trio.net.endpoints import parse_endpoint
+from zlink_trio.net.endpoints import format_address, parse_endpoint
 from zlink_trio.net.pump import Pump
 from zlink_trio.net.tls import client_context
 
@@ -77,8 +77,9 @@ class Dialer:
 
     def _request(self, nonce: bytes) -> h11.Request:
         try:
+            host = self._endpoint.host.encode("idna").decode()
             headers = {
-                "host": self._endpoint.authority.encode("idna"),
+                "host": format_address(host, self._endpoint.port).encode(),
                 **{name.lower(): text.encode() for name, text in self._settings.headers.items()},
                 "connection": b"Upgrade",
                 "upgrade": b"websocket",

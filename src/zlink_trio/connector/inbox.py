@@ -22,7 +22,6 @@ log = logging.getLogger("zlink.connector")
 T = TypeVar("T")
 
 JAM_SECONDS: Final = 2.0
-_TAKES_PER_CHECKPOINT: Final = 64
 
 
 @final
@@ -78,7 +77,6 @@ class Inbox:
         self._limit = limit
         self._queues: dict[str, deque[Packet]] = {}  # By name; none is empty.
         self._arrivals = 0
-        self._takes = 0
         self._jams = 0
         self._readers = trio.lowlevel.ParkingLot()
         self._writer = trio.lowlevel.ParkingLot()
@@ -140,9 +138,6 @@ class Inbox:
         self, names: Collection[str] | None, accept: Callable[[Packet], bool] | None = None
     ) -> Packet:
         """The oldest packet that suits. The others stay. Cancelling loses nothing."""
-        self._takes += 1
-        if not self._takes % _TAKES_PER_CHECKPOINT:
-            await trio.lowlevel.checkpoint()
         jams, judged = self._jams, 0
         while True:
             packet = self._pop(names) if accept is None else self._find(names or (), accept, judged)

@@ -18,6 +18,9 @@ from zlink_trio.net.alarms import Alarms
 from zlink_trio.net.pump import Pump
 from zlink_trio.wire import CloseReason
 
+# Delays start afresh only after this long, or a server that turns us away would be hammered.
+_STEADY_SECONDS: Final = 1.0
+
 # The link that the present task is logging in on, which nobody else may use yet.
 _greeting: Final = contextvars.ContextVar[Link | None]("zlink_greeting", default=None)
 
@@ -36,6 +39,7 @@ class Keeper:
         self._dialer = Dialer(url, settings, self._pump)
         self._link: Link | None = None
         self._ready: Link | None = None
+        self._ready_since = 0.0
         self._changed = trio.Event()
         self._life = trio.CancelScope()
         self._started: Callable[[], None] | None = None
@@ -100,17 +104,18 @@ class Keeper:
             raise failure or self.disconnect
 
     async def _reconnect(self, failure: Exception | None) -> None:
-        delays = self._settings.reconnect.delays()
+        delays, attempts = self._settings.reconnect.delays(), self._settings.reconnect.attempts
+        failures = 0
         while self.disconnect is not None and not self.disconnect.replaced:
-            if failure is None:
-                delays = self._settings.reconnect.delays()
-            delay = next(delays, None)
-            if delay is None or not _is_passing(failure):
+            failures = 0 if failure is None else failures + 1
+            if (attempts is not None and failures >= attempts) or not _is_passing(failure):
                 self.disconnect.__cause__ = failure
                 if failure is not None:
                     log.warning("gave up reconnecting", exc_info=failure)
                 return
-            await trio.sleep(delay)
+            if failure is None and trio.current_time() - self._ready_since >= _STEADY_SECONDS:
+                delays = self._settings.reconnect.delays()
+            await trio.sleep(next(delays))
             failure = await self._attempt()
 
     async def _attempt(self) -> Exception | None:
@@ -148,7 +153,7 @@ class Keeper:
             failures.append(error)
             link.end(CloseReason.ClientClose)
             return
-        self._ready = link
+        self._ready, self._ready_since = link, trio.current_time()
         self._enter(ConnectorState.CONNECTED)
         if self._started is not None:
             started, self._started = self._started, None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import random
 import ssl
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -54,7 +53,7 @@ class Reconnect:
     def delays(self) -> Iterator[float]:
         """Each is cut by up to half at random, so that clients do not all come back at once."""
         delay = min(self.first, self.longest)
-        for _ in itertools.count() if self.attempts is None else range(self.attempts):
+        while True:
             yield delay * random.uniform(0.5, 1)
             delay = min(delay * 2, self.longest)
 

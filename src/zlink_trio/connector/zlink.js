@@ -58,6 +58,7 @@
 
 const MAX_PAYLOAD = 64 * 1024;
 const JAM_MS = 2000;
+const STEADY_MS = 1000;
 const PASSING = ["Unavailable", "CapacityExceeded", "DeadlineExceeded", "ShuttingDown"];
 // prettier-ignore
 const CLOSE_REASONS = [
@@ -555,6 +556,7 @@ class Inbox {
   offer(packet) {
     const listeners = [...(this.#listeners.get(packet.name) ?? [])];
     for (const listener of listeners) listener(packet);
+    if (listeners.length) return true;
     for (const [wants, reader] of this.#readers) {
       try {
         if (wants(packet)) return (reader.resolve(packet), true);
@@ -562,7 +564,6 @@ class Inbox {
         reader.reject(error);
       }
     }
-    if (listeners.length) return true;
     return this.packets.length < this.limit && this.packets.push(packet) > 0;
   }
 
@@ -798,6 +799,7 @@ export class Connector {
   #link;
   #sequence = 0n;
   #closedHere = false;
+  #doublings = 0;
   /** @type {Map<unknown, Wait>} */
   #awaitingConnection = new Map();
   /** @type {ReturnType<typeof after>} */
@@ -953,8 +955,11 @@ export class Connector {
     }
     this.#enter("connected");
     for (const wait of this.#awaitingConnection.values()) wait.resolve(undefined);
+    const since = performance.now();
     link.finished.then((ended) => {
       if (this.state === "closed") return;
+      // Delays start afresh only now, or a server that turns us away would be hammered.
+      if (performance.now() - since >= STEADY_MS) this.#doublings = 0;
       this.disconnect = ended;
       this.#reconnect(0, ended);
       this.#settings.onDisconnected(ended);
@@ -972,7 +977,7 @@ export class Connector {
       return this.#finish(ended);
     }
     // Cut by up to half at random, so that clients do not all come back at once.
-    const delay = Math.min(first * 2 ** failures, longest) * (1 - Math.random() / 2);
+    const delay = Math.min(first * 2 ** this.#doublings++, longest) * (1 - Math.random() / 2);
     this.#retry = after(delay, () => {
       this.#attempt().catch((failure) => this.#reconnect(failures + 1, failure));
     });
