@@ -45,7 +45,8 @@ class Lobby(zl.EntrySpot):
             del self._games[game.room_id]
         elif len(self._games) > MAX_GAMES:  # Multicast may lose the news of a closing.
             del self._games[next(iter(self._games))]
-        self.context.broadcast(self._listing(), latest=True)
+        if self.context.members:
+            self.context.broadcast(self._listing(), latest=True)
 
     @zl.actor_handler(client=True)
     def browse(self, player: Player, request: Browse) -> Listing:

@@ -62,7 +62,9 @@ $("#create").onsubmit = async (event) => {
     const response = await fetch("/games", {
       method: "POST",
       headers: { "content-type": "application/json" },
-      body: JSON.stringify({ gameName: $("#title").value.trim() || `${sessionStorage.name}'s game` }),
+      body: JSON.stringify({
+        gameName: $("#title").value.trim() || `${sessionStorage.name}'s game`,
+      }),
     });
     if (!response.ok) throw new Error(`No game was created (${response.statusText}).`);
     location.href = `/?game=${encodeURIComponent((await response.json()).roomId)}`;
