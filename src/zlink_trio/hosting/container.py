@@ -102,11 +102,13 @@ class _Scoped(Provider):
         self.scoped_through = name
 
     def get(self, scope: Scope) -> Any:
+        scope = scope.parent or scope
         if self not in scope.instances:
             scope.instances[self] = self._maker.get(scope)
         return scope.instances[self]
 
     async def build(self, scope: Scope) -> Any:
+        scope = scope.parent or scope
         if self not in scope.instances:
             async with scope.instances.setdefault(self._maker, trio.Lock()):
                 if self not in scope.instances:

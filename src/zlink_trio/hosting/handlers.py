@@ -129,7 +129,7 @@ class Invoker:
         awaits = is_async(function)
         if not awaits and not inline:
             call, awaits = self._workers.offloaded(call), True
-        invoke, awaits = _link(call, sources, awaits, self._container)
+        invoke, awaits = _link(call, sources, awaits, self._container, long_lived=inline)
         return Handler(
             name,
             function,
@@ -168,6 +168,8 @@ def _link(
     sources: list[Provider | Getter | None],
     awaits: bool,
     container: Container,
+    *,
+    long_lived: bool,
 ) -> tuple[Invoke, bool]:
     """Write the call out as source, as attrs does for ``__init__``: no loop runs per message."""
     names: dict[str, Any] = {"function": function}
@@ -201,9 +203,11 @@ def _link(
         return invoke, awaits or wrapped
 
     async def invoke_in_scope(message: Any, call: Any, scope: Scope | None) -> Any:
-        if scope is not None:
+        if scope is not None and not long_lived:
             return await invoke(message, call, scope)
-        scope = container.new_scope()
+        # In a Spot's or a session's own scope, transient services would pile up call after call.
+        parent, scope = scope, container.new_scope()
+        scope.parent = parent
         try:
             result = await invoke(message, call, scope)
         except BaseException as error:

@@ -83,12 +83,16 @@ class Keeper:
 
 
 class Scope:
-    """Holds scoped services. ``aclose`` can be skipped while ``exits`` is ``None``."""
+    """Holds scoped services. ``aclose`` can be skipped while ``exits`` is ``None``.
 
-    __slots__ = ("_keeper", "closed", "exits", "instances")
+    One with a ``parent`` holds only transient services, and leaves the scoped ones to that.
+    """
+
+    __slots__ = ("_keeper", "closed", "exits", "instances", "parent")
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
+        self.parent: Scope | None = None
         self.instances: dict[object, Any] = {}
         self.exits: list[Any] | None = None
         self.closed = False
