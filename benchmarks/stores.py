@@ -35,9 +35,9 @@ def fresh_store(kind: str) -> Iterator[str]:
             yield f"redis://127.0.0.1:{port}"
 
 
-async def timed(operation: Operation, callers: int, seconds: float, most: int = 10**9) -> Sample:
+async def timed(operation: Operation, callers: int, seconds: float) -> Sample:
     async def call(caller: int) -> None:
-        while (sent := time.perf_counter()) < began + seconds and len(latencies) < most:
+        while (sent := time.perf_counter()) < began + seconds:
             await operation(caller)
             latencies.append(time.perf_counter() - sent)
 
@@ -75,16 +75,18 @@ async def writes(callers: int, store: zl.LocationStore, run: Run) -> Sample:
 
 
 async def claims(size: int, store: zl.LocationStore, run: Run) -> Sample:
-    """Look a random new key up and claim it, 1,000 times over, in a store of ``size`` keys."""
+    """Look a random new key up and claim it. Freeing the last one keeps the store at ``size``."""
     rng = random.Random(1)
     await fill(store, [f"object/{rng.getrandbits(64):x}" for _ in range(size)])
 
     async def claim(caller: int) -> None:
         key = f"object/{rng.getrandbits(64):x}"
         assert await store.read([key]) == [None]
-        assert await store.commit({key: zl.ABSENT}, [zl.Put(key, VALUE[:200])])
+        assert await store.commit({key: zl.ABSENT}, [zl.Put(key, VALUE[:200])], held[caller])
+        held[caller] = [key]
 
-    return await timed(claim, 100, run.seconds, most=1000)
+    held: list[list[str]] = [[] for _ in range(100)]
+    return await timed(claim, len(held), run.seconds)
 
 
 def measure(kind: str, workload: Workload, run: Run) -> Sample:

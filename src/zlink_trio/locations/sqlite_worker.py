@@ -116,6 +116,8 @@ class Database:
         run("PRAGMA synchronous = FULL")
         run("PRAGMA fullfsync = ON")
         run("PRAGMA cache_size = -32768")
+        # Rarer checkpoints copy an index page once for many changes, which a large store needs.
+        run("PRAGMA wal_autocheckpoint = 8000")
         run("PRAGMA journal_size_limit = 67108864")
         ready = run("SELECT 1 FROM sqlite_master WHERE name = 'zlink_version'").fetchall()
         if not (ready or self._create):
