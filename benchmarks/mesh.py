@@ -7,11 +7,22 @@ from __future__ import annotations
 
 import functools
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import trustme
 
-from benchmarks.harness import Peer, Row, Run, Sample, free_port, load_json, python, server
+from benchmarks.harness import (
+    LOAD_CORE,
+    Peer,
+    Row,
+    Run,
+    Sample,
+    free_port,
+    load_json,
+    python,
+    server,
+)
 
 OURS, GRPC = "benchmarks.mesh_zlink", "benchmarks.mesh_grpc"
 SIZES = {"100B": (100, 100), "4KiB": (4096, 100), "1MiB": (2**20, 4)}  # Bytes, calls in flight.
@@ -46,6 +57,22 @@ def paced(module: str, run: Run) -> Sample:
     return measure(module, ("--rate", 0.7 * peers_top_rate(run)), run)
 
 
+def beside_a_flood(module: str, run: Run) -> Sample:
+    """A serial caller, while another process on its core keeps 100 calls in flight."""
+    port = free_port()
+    client = python("-m", module, "client", port, "--seconds")
+    with (
+        server(python("-m", module, "server", port), port=port) as process,
+        server([*client, run.seconds + 30, *BUSY], prints="calling", core=LOAD_CORE),
+    ):
+        return Sample(**load_json([*client, run.seconds]), memory=process.rss())
+
+
+def both(name: str, measure_one: Callable[[str, Run], Sample]) -> Row:
+    ours, theirs = (functools.partial(measure_one, module) for module in (OURS, GRPC))
+    return Row(name, ours, [Peer("grpc.aio", theirs)])
+
+
 def row(name: str, *flags: object, floor: float | None = None, encrypted: bool = False) -> Row:
     ours, theirs = (functools.partial(measure, m, flags, encrypted=encrypted) for m in (OURS, GRPC))
     unit = "msg/s" if {"send", "fanout"} & set(flags) else "req/s"
@@ -62,11 +89,8 @@ def sized(name: str, *flags: object, encrypted: bool = False) -> list[Row]:
 ROWS = [
     row("request-1KiB-serial", floor=2.0),
     row("request-1KiB-100-in-flight", *BUSY, floor=6.0),
-    Row(
-        "request-1KiB-at-70%-of-the-peers-rate",
-        functools.partial(paced, OURS),
-        [Peer("grpc.aio", functools.partial(paced, GRPC))],
-    ),
+    both("request-1KiB-at-70%-of-the-peers-rate", paced),
+    both("request-1KiB-serial-beside-a-flood", beside_a_flood),
     row("node-direct-1KiB", "--how", "direct", *BUSY),
     *sized("json"),
     *sized("msgpack", "--codec", "msgpack"),

@@ -29,6 +29,7 @@ class Tally:
     """Counts what ends between the warm-up and the end of the run."""
 
     def __init__(self, seconds: float) -> None:
+        print("calling")
         self.opened = time.perf_counter()
         self.begins = self.opened + WARM_UP
         self.ends = self.begins + seconds
