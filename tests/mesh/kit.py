@@ -128,8 +128,8 @@ class Node:
     async def sees_servers(self, count):
         await until(lambda: self.mesh.channels["work"].ready_servers == count)
 
-    async def ask(self, message=None, **options):
-        return await self.get(zl.ChannelClient).request("work", message or Work(), **options)
+    async def ask(self, message=Work(), **options):  # noqa: B008
+        return await self.get(zl.ChannelClient).request("work", message, **options)
 
     async def tell(self, message, **options):
         await self.get(zl.ChannelClient).send("work", message, **options)

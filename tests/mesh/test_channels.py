@@ -227,6 +227,25 @@ async def test_a_message_of_the_default_limit_passes(pair):
     assert await client.ask(bytes(16 * 2**20), reply=int) == 16 * 2**20
 
 
+async def test_large_and_small_messages_keep_their_order_and_content(pair):
+    async def echo(data: bytes) -> bytes:
+        return data
+
+    client, server = await pair(handlers=[echo])
+    sizes = [0, 10, 32_767, 32_768, 32_769, 5, 300_000] * 8
+
+    async def check(number, size):
+        with pytest.raises(zl.NotFound):
+            await client.ask("x" * size, reply=str)
+        assert await client.ask(bytes([number]) * size, reply=bytes) == bytes([number]) * size
+
+    async with trio.open_nursery() as nursery:
+        for number, size in enumerate(sizes):
+            nursery.start_soon(check, number, size)
+            await client.tell(Note(number, padding="x" * size))
+    await until(lambda: server.desk.started == list(range(len(sizes))))
+
+
 async def test_a_context_variable_does_not_leak_into_the_next_handler(pair):
     user = contextvars.ContextVar("user", default="nobody")
 

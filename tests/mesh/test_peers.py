@@ -11,7 +11,7 @@ from tests.support.hosts import until
 from zlink_trio.mesh import peer as peers
 from zlink_trio.mesh.waiter import Waiter
 
-OP = 64
+OP = 120  # One that Spots and actors leave free.
 
 
 @pytest.fixture

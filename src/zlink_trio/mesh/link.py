@@ -16,10 +16,22 @@ import trio
 from zlink_trio.mesh import wire
 from zlink_trio.mesh.peer import Peer
 from zlink_trio.mesh.transport import Connection
-from zlink_trio.mesh.wire import BATCH_BYTES, HEADER_BYTES, Hello, WireError, frames, pack_header
+from zlink_trio.mesh.wire import (
+    BATCH_BYTES,
+    BATCH_FRAMES,
+    BODY_FOLLOWS,
+    HEADER_BYTES,
+    Hello,
+    WireError,
+    frames,
+    pack_header,
+)
 
 if TYPE_CHECKING:
     from zlink_trio.mesh.node import MeshNode
+
+
+_PARTS_PER_BATCH = 3 * BATCH_FRAMES
 
 
 class Ending(enum.StrEnum):
@@ -48,31 +60,40 @@ class Link:
         self._last_read = 0
         self._outbox: list[bytes] = []
         self._outbox_bytes = 0
+        self._flush_is_due = False
         self._reading = False
+        self._begun: tuple[int, int, float, bytes] | None = None  # Its body comes next.
         self._missed_probes = 0
         self._doom = ""
         self._on_frame: Callable[[int, int, float, bytes, bytes], None] = self._before_ready
 
     def write(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
         """Add a frame to the batch that leaves in this loop pass or the next."""
-        if not self._outbox:
+        if not self._flush_is_due:
+            self._flush_is_due = True
             self.node.flush_soon(self)
         self._append(op, number, seconds, head, body)
 
     def write_now(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
         """Write a frame that has no company coming, and save the loop pass."""
-        self._append(op, number, seconds, head, body)
-        if not self._reading:
+        if self._reading:
+            self.write(op, number, seconds, head, body)
+        else:
+            self._append(op, number, seconds, head, body)
             self.flush()
 
     def _append(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
         head_size, body_size = len(head), len(body)
+        if body_size >= BATCH_BYTES:
+            self._outbox += (pack_header(op + BODY_FOLLOWS, number, seconds, head_size, 0), head)
+            self.flush(bytes(body))
+            return
         self._outbox += (pack_header(op, number, seconds, head_size, body_size), head, body)
         self._outbox_bytes += HEADER_BYTES + head_size + body_size
-        if self._outbox_bytes >= BATCH_BYTES:
+        if self._outbox_bytes >= BATCH_BYTES or len(self._outbox) >= _PARTS_PER_BATCH:
             self.flush()
 
-    def flush(self) -> None:
+    def flush(self, last_body: bytes = b"") -> None:
         if self._outbox:
             batch = b"".join(self._outbox)
             self._outbox.clear()
@@ -81,6 +102,8 @@ class Link:
                 last_sent, self._last_sent = self._last_sent, self.last_written
                 if not self.connection.send(batch):
                     self._last_sent = last_sent
+                elif last_body:
+                    self.connection.send(last_body)
 
     def doom(self, reason: str) -> None:
         """End the link in the next loop pass: the caller cannot take the callbacks now."""
@@ -88,6 +111,7 @@ class Link:
         self.node.flush_soon(self)
 
     def end_pass(self) -> None:
+        self._flush_is_due = False
         self.flush()
         if self._doom:
             self.end(Ending.LOST, self._doom)
@@ -100,8 +124,13 @@ class Link:
                 self.hello = Hello.decode(message)
                 self.node.consider(self, self.hello)
                 return
-            for op, number, seconds, head, body in frames(message):
-                if op == wire.BYE:
+            begun, self._begun = self._begun, None
+            for op, number, seconds, head, body in (
+                [(*begun, message)] if begun else frames(message)
+            ):
+                if op >= BODY_FOLLOWS:
+                    self._begun = op - BODY_FOLLOWS, number, seconds, head
+                elif op == wire.BYE:
                     self._on_goodbye(number, head)
                 elif self.ending is None:
                     if number > self._last_read and op >= wire.CHANNEL:
@@ -111,7 +140,7 @@ class Link:
             self.end(Ending.REFUSED, str(error))
         finally:
             self._reading = was_reading
-        if self._outbox:
+        if self._outbox and self._begun is None:
             self.flush()
 
     def become_ready(self, hello: Hello) -> Peer:

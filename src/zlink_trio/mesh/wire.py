@@ -23,12 +23,14 @@ REPLY: Final = 6
 ERROR: Final = 7
 CHANNEL: Final = 16
 FIRST_OBJECT_OP: Final = 64
-LAST_OBJECT_OP: Final = 127
+BODY_FOLLOWS: Final = 128
+"""Added to the op of a batch's last frame when its body is the next message, to save copying it."""
 
 HEAD_ROOM: Final = 1024 * 1024
 """How far a frame's head and body together may exceed the message size limit."""
 BATCH_BYTES: Final = 32 * 1024
-"""A batch leaves once it is this long, so that the peer works while the next one is filled."""
+BATCH_FRAMES: Final = 32
+"""A batch leaves once it has this much, so that the peer works while the next one is filled."""
 
 DEPTHS: Final = 64
 """A call made by a handler is one deeper than the handler's own, modulo this."""
