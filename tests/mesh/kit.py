@@ -128,7 +128,7 @@ class Node:
     async def sees_servers(self, count):
         await until(lambda: self.mesh.channels["work"].ready_servers == count)
 
-    async def ask(self, message=Work(), **options):  # noqa: B008
+    async def ask(self, message=Work(), **options):
         return await self.get(zl.ChannelClient).request("work", message, **options)
 
     async def tell(self, message, **options):
