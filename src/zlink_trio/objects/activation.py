@@ -187,6 +187,7 @@ async def _create(turn: Turn, trigger: Letter) -> tuple[bytes, bytes]:
     cell = turn.cell
     if isinstance(cell, SpotCell):
         cell.pool = trigger.args.get("pool")
+        trigger.args = {**trigger.args, "founder": True}
         reply = await callbacks.ask(cell, "on_create", trigger)
         await initialize(cell, None)
     else:

@@ -21,10 +21,10 @@ from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.marks import HandlerMark, marked
 from zlink_trio.hosting.problems import Problems
 from zlink_trio.hosting.signatures import name_of, read_signature
-from zlink_trio.mesh import MessageContext
+from zlink_trio.mesh import DispatchKind, MessageContext
 from zlink_trio.objects import base
 from zlink_trio.objects.base import Actor, Closing, Join, Relocation
-from zlink_trio.objects.letters import Letter
+from zlink_trio.objects.letters import CLIENT_REQUEST, EVENT, REQUEST, Letter
 from zlink_trio.objects.marks import ActorHandlerMark, SubscriptionMark, Tick, TimerMark
 from zlink_trio.objects.records import ACTOR, SPOT
 from zlink_trio.objects.state import StateFormat, state_type
@@ -61,6 +61,7 @@ class Endpoint:
     handler: Handler
     reply_type: Any
     client: bool = False
+    of_room: bool = False  # A method of the Spot that the addressed actor is in.
 
 
 @attrs.define
@@ -82,12 +83,23 @@ class Callback:
     actor_class: type = Actor
 
 
+_KINDS: Final = {
+    REQUEST: DispatchKind.REQUEST,
+    CLIENT_REQUEST: DispatchKind.REQUEST,
+    EVENT: DispatchKind.PUBLISH,
+}
+
+
 def _message_context(letter: Letter) -> MessageContext:
     return MessageContext(
         packet_name=letter.name,
         content_type=letter.content_type,
         metadata=types.MappingProxyType(letter.args.get("metadata", {})),
         mesh=letter.cell.blueprint.mesh,
+        channel=letter.args.get("channel"),
+        kind=_KINDS.get(letter.verb, DispatchKind.SEND),
+        topic=letter.args.get("topic"),
+        deadline=letter.deadline,
     )
 
 
@@ -133,6 +145,7 @@ class Blueprint:
         self.callbacks: dict[str, Callback] = {}
         self.timers: dict[str, TimerMark] = {}
         self.cells: dict[Any, None] = {}
+        self.recent_turns = 0  # Since the last census.
         self._timer_methods: dict[str, Callback] = {}
         self._host = host
 
@@ -294,7 +307,7 @@ class Blueprint:
             host.codecs.for_reply(reply, JSON)
         except ConfigurationError as error:
             raise ConfigurationError(f"{handler.name}: {error}") from None
-        return Endpoint(handler, reply, client)
+        return Endpoint(handler, reply, client, receiver is _ROOM)
 
 
 def _add(table: dict[str, Endpoint], name: str | None, endpoint: Endpoint) -> None:

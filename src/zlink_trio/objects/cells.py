@@ -49,6 +49,7 @@ class Cell(Alarm):
         "objects",
         "owned",
         "paused",
+        "recent_turns",
         "saved",
         "scope",
         "starting",
@@ -74,6 +75,7 @@ class Cell(Alarm):
         self.starting = self.live = self.owned = self.gone = False
         self.inbox: deque[Letter] | None = None
         self.waiting_bytes = 0
+        self.recent_turns = 0  # Since the last census.
         self.paused: set[Link] | None = None
         self.strays: Strays | None = None
         self.durable = blueprint.factory.durable
@@ -158,8 +160,9 @@ class Cell(Alarm):
         if letter.verb in REFUSABLE or letter.verb == EVENT:
             self.objects.meters.dropped(self, letter, "backpressure")
             raise CapacityExceeded(f"the mailbox of {label(self.key)} is full")
-        if letter.verb == SEND and letter.sender not in (self.paused or ()):
+        if letter.verb == SEND:
             # It is kept, like all that are under way: the sender's credit bounds those.
+            # Said each time, because a sender forgets a route that it has not used for a while.
             self.paused = {*(self.paused or ()), letter.sender}
             letter.sender.tell(Op.PAUSE, (self.key, self.stay))
 
@@ -251,10 +254,10 @@ class SpotCell(Cell):
         if (inbox := self.inbox) is None:
             return True
         letter = self.next_letter(inbox)
-        if (linger := self.blueprint.factory.linger) is not None:
-            self.deadline = now + linger
         turn = Turn(self, turns)
         await dispatch.run(letter, turn, now)
+        if (linger := self.blueprint.factory.linger) is not None:
+            self.deadline = self.objects.alarms.now() + linger
         return turn.step_aside()
 
     def start_idling(self) -> None:

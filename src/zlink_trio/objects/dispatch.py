@@ -43,8 +43,8 @@ async def run(letter: Letter, turn: Turn, now: float) -> None:
             codec = objects.codecs.for_content(handler.message_type, letter.content_type)
             message = codec.decode(letter.payload)
             try:
-                spot = cell if cell.blueprint.namespace is SPOT else cell.spot
-                result = handler.invoke(message, letter, spot.scope)
+                owner = cell.spot if endpoint.of_room else cell
+                result = handler.invoke(message, letter, owner.scope)
                 if handler.awaits:
                     result = await result
                 if type(result) is Join:

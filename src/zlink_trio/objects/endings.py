@@ -108,6 +108,10 @@ async def close_spot(spot: SpotCell, reason: ClosingReason, order: Letter) -> No
     held = True
     with contextlib.suppress(Unavailable):
         while not spot.gone:
+            # Members, and a turn that is released, may need the queue to run before they are done.
+            if held and (spot.seats or spot.turns.away):
+                held = False
+                spot.turns.held -= 1
             async with seize(spot) as turn:
                 if not spot.seats:
                     keep = spot.durable and reason is not ClosingReason.DELETED
@@ -116,10 +120,6 @@ async def close_spot(spot: SpotCell, reason: ClosingReason, order: Letter) -> No
                     return
                 for actor in spot.members.values():
                     membership.dismiss(spot, actor)
-            if held:
-                held = False
-                spot.turns.held -= 1
-                spot.turns.wake()
             await trio.sleep(0.002)
     spot.objects.router.receive(order.sender, order, spot.stay, False)
 

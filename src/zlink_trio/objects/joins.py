@@ -113,9 +113,9 @@ async def admit(turn: Turn, letter: Letter) -> None:
     member = actor_id in spot.members
     if spot.seats.get(actor_id) is not None:
         raise Unavailable(f"an earlier join of actor {actor_id!r} is still being undone")
-    if not member and not (
-        spot.live and spot.has_free_seat and not (spot.locked and "pool" in args)
-    ):
+    # The join that a room was made for gets past its lock, or it would make one after another.
+    barred = spot.locked and "pool" in args and "founder" not in args
+    if not member and (barred or not (spot.live and spot.has_free_seat)):
         if "pool" in args:
             letter.reply(b"null")
             return

@@ -42,6 +42,7 @@ class Op(enum.IntEnum):
     UNBOUND = 74
     REBOUND = 75
     PUBLISH = 76
+    CENSUS = 77
 
 
 Receiver: TypeAlias = Callable[["Link", Any, bytes, ReplyTo], None]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
@@ -82,6 +82,9 @@ class Moves:
                     cell.live = cell.owned
                 objects.fence.drop(lost)
                 raise
+        if cells[0].blueprint.subscriptions:
+            # An event that reached the target before the Spot did may still be on its way here.
+            await self._barrier(objects.links.remote())
         if first is not None:
             cells[0].enqueue(first, first=True)
         self._depart(cells, entries, target)
@@ -111,9 +114,13 @@ class Moves:
     async def _flush_pushes(self, cells: Sequence[Cell], target: Link) -> None:
         """Wait until the gateways have what was pushed from here, before the target can push."""
         gateways = {c.attachment.link for c in cells if isinstance(c, ActorCell) and c.attachment}
+        await self._barrier(gateways - {target, cells[0].home})
+
+    async def _barrier(self, links: Iterable[Link]) -> None:
+        """Wait for one round trip on each link."""
         deadline = self._objects.alarms.now() + _BARRIER_SECONDS
         waiters = []
-        for link in gateways - {target, cells[0].home}:
+        for link in links:
             waiters.append(Waiter(self._objects.alarms, deadline))
             link.ask(Op.BARRIER, None, b"", deadline, waiters[-1])
         for waiter in waiters:

@@ -33,7 +33,7 @@ def answer_at_once(cell: Any, letter: Letter) -> bool:
     if verb == letters.FLUSH:
         letter.reply(body=orjson.dumps((cell.blueprint.mesh, cell.home.node, cell.stay)))
     elif verb == letters.FIND:
-        if cell.starting:
+        if cell.starting and cell.generation == cell.stay:  # New, rather than resumed.
             raise NotFound(f"{label(cell.key)} is not ready")
         letter.reply(describe(cell))
     elif verb == letters.CREATE and cell.live and cell.objects.fence.is_open:

@@ -110,6 +110,8 @@ class Placement:
         namespace = key.partition("/")[0]
         wanted = f"{namespace}/{object_type}"
         what = f"{namespace} type {object_type!r}"
+        if mesh is not None and mesh not in self.capacities:
+            raise NotFound(f"this host is in no mesh {mesh!r}")
         links = [link for link in self._objects.links if mesh in (None, link.mesh.name)]
         hosts = [link for link in links if wanted in _types(link)]
         if not hosts:

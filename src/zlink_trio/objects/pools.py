@@ -90,8 +90,7 @@ class Pools:
                     line.current = spot_id
                     return answer
             except FrameworkError as error:
-                if made or isinstance(error, TypeMismatch):
-                    # If the Spot did come about, it lists itself again when a seat changes hands.
+                if isinstance(error, TypeMismatch) or (made and not error.may_have_run):
                     with contextlib.suppress(FrameworkError):
                         await self._store.commit({}, deletes=[f"{name}/{spot_id}"])
                 passing = error.is_retriable and not isinstance(error, DeadlineExceeded)
@@ -107,7 +106,8 @@ class Pools:
                     return spot_id, False
             # Of the hosts that find every room full at once, only one gets through the gate.
             spot_id = str(uuid.uuid4())
-            puts = [Put(name, _VALUE, _GATE_SECONDS), Put(f"{name}/{spot_id}", _VALUE)]
+            # The listing expires unless the Spot comes about and writes its own.
+            puts = [Put(key, _VALUE, _GATE_SECONDS) for key in (name, f"{name}/{spot_id}")]
             if await self._store.commit({name: gate.version if gate else ABSENT}, puts):
                 return spot_id, True
 

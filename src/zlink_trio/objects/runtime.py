@@ -23,6 +23,7 @@ from zlink_trio.net.alarms import Alarm
 from zlink_trio.objects import activation, endings, janitor
 from zlink_trio.objects.blueprints import ACTOR_KIND, ENTRY, Blueprint
 from zlink_trio.objects.cells import Cell, SpotCell
+from zlink_trio.objects.census import Census
 from zlink_trio.objects.claims import Claims
 from zlink_trio.objects.edge import Push
 from zlink_trio.objects.evacuation import Evacuation
@@ -102,6 +103,7 @@ class Objects:
         self.multicast = Multicast(self)
         self.moves = Moves(self)
         self.evacuation = Evacuation(self)
+        self.census = Census(self)
 
     def compile(self, host: Host) -> None:
         everything = [*self.blueprints.values(), *self.entry_blueprints]
@@ -111,7 +113,7 @@ class Objects:
                 blueprint.compile(actors)
             self.multicast.subscribe(blueprint)
             for channel, _, _ in blueprint.subscriptions:
-                if not self.links.local[blueprint.mesh].mesh.serves(channel):
+                if channel not in self.links.local[blueprint.mesh].mesh.weights:
                     host.problems.add(
                         f"{blueprint.factory.cls.__name__} subscribes to the channel {channel!r}: "
                         f"add mesh.channel({channel!r}).server()"

@@ -147,6 +147,8 @@ class Turn(Origin):
     def begin(self) -> None:
         self.holding = True
         self.turns.current = self
+        self.cell.recent_turns += 1
+        self.cell.blueprint.recent_turns += 1
 
     def end(self) -> None:
         """Let the next job run."""
