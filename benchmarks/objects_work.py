@@ -22,7 +22,9 @@ from zlink_trio.locations.urls import store_from_url
 
 def report(throughput: float, latencies: list[float], memory: float | None = None) -> None:
     cuts = statistics.quantiles(latencies, n=100, method="inclusive") if latencies else [None] * 99
-    print(json.dumps(dict(throughput=throughput, p50=cuts[49], p99=cuts[98], memory=memory)))
+    print(
+        json.dumps({"throughput": throughput, "p50": cuts[49], "p99": cuts[98], "memory": memory})
+    )
 
 
 async def keep_calling(call: Callable[[int], Awaitable[object]], callers: int) -> None:
@@ -58,6 +60,12 @@ async def activate(app: zl.App, count: int, name: str = "") -> None:
     await for_each(count, lambda id: spots.request(id, Add(), activate="counter"), name)
 
 
+async def linked(app: zl.App) -> None:
+    while not app.get(zl.RouteMeshRuntime).status("bench").peers:
+        await trio.sleep(0.05)
+    await trio.sleep(0.5)
+
+
 async def host(app: zl.App) -> None:
     print("hosting")
     await trio.sleep_forever()
@@ -78,7 +86,7 @@ async def add(app: zl.App) -> None:
 
 async def write_each(app: zl.App) -> None:
     """The baseline for durable adds: a loop that waits for one write of the same size each time."""
-    store = store_from_url(args.store, trust_persistence=False)
+    store = store_from_url(args.store)
     keys = itertools.cycle(f"baseline/{n}" for n in range(args.objects))
     async with store.open():
         await keep_calling(lambda _: store.commit({}, [zl.Put(next(keys), b"x" * 50)]), 1)
@@ -143,9 +151,7 @@ async def relocate(app: zl.App) -> None:
     log.propagate = False
     await activate(app, args.objects)
     print("activated", flush=True)
-    while not app.get(zl.RouteMeshRuntime).status("bench").peers:
-        await trio.sleep(0.05)
-    await trio.sleep(0.5)
+    await linked(app)
     began = time.perf_counter()
     result = await app.get(zl.FrameworkRuntime).relocate()
     assert result == zl.RelocationResult(args.objects), result
@@ -154,6 +160,8 @@ async def relocate(app: zl.App) -> None:
 
 async def main() -> None:
     async with make_app(hosts=not args.remote).running() as app:
+        if args.work == "join" and args.store:
+            await linked(app)
         await globals()[args.work](app)
         print(end="", flush=True)
         os._exit(0)  # Parking 100,000 Spots is no part of the measurement.

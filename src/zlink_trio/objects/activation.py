@@ -34,10 +34,8 @@ def new_cell(objects: Objects, blueprint: Blueprint, key: str, stay: str) -> Any
 def occupy(cell: Cell, upstream: str = "") -> Turn:
     """Enter a new cell in the host's table. Letters wait until the turn that this gives ends."""
     cell.objects.placement.add(cell)
-    turn = Turn(cell, cell.turns, upstream)
     cell.turns.busy = True
-    turn.begin()
-    return turn
+    return Turn(cell, cell.turns, upstream, holding=True)
 
 
 def begin(objects: Objects, letter: Letter, stay: str) -> bool:

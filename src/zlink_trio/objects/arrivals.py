@@ -45,6 +45,9 @@ class Arrival:
         self._seat: joins.Seat | None = None
 
     async def run(self, reply_to: ReplyTo) -> None:
+        if self._parcel.get("trial"):
+            await self._try_out(reply_to)
+            return
         try:
             await self._let_things_settle()
             self._make_room()
@@ -60,6 +63,21 @@ class Arrival:
         else:
             reply_to.reply(b"", b"")
             await self._start(cells)
+
+    async def _try_out(self, reply_to: ReplyTo) -> None:
+        (entry,) = self._entries
+        try:
+            blueprint = self._blueprint(entry)
+            self._check_room([blueprint])
+            cell = ActorCell(self._objects, blueprint, entry["key"], entry["stay"])
+            cell.gone = True
+            self._turns.append(Turn(cell, cell.turns, self._parcel["chain"]))
+            await self._build()
+        except Exception as error:
+            reply_to.fail(failure_of(error, log, "a move").copy(may_have_run=False))
+        else:
+            reply_to.reply(b"", b"")
+        await self._undo()
 
     async def _let_things_settle(self) -> None:
         """Wait a moment for a stay here that is just ending, or a gateway not yet linked."""
@@ -93,16 +111,19 @@ class Arrival:
         elif objects.placement.willing != OPEN:
             raise ShuttingDown("the target node is stopping")
         blueprints = [self._blueprint(entry) for entry in self._entries]
-        for blueprint, count in collections.Counter(blueprints).items():
-            alike = sum(other.namespace is blueprint.namespace for other in blueprints)
-            if not objects.placement.has_room(blueprint, count, alike):
-                raise CapacityExceeded(f"the target node has no room for {blueprint.type!r}")
+        self._check_room(blueprints)
         for blueprint, entry in zip(blueprints, self._entries, strict=True):
             cell = activation.new_cell(objects, blueprint, entry["key"], entry["stay"])
             cell.generation, cell.image_version = entry["generation"], entry["image_version"]
             self._turns.append(activation.occupy(cell, self._parcel["chain"]))
             if entry.get("subscribes"):
                 objects.multicast.expect(cell)
+
+    def _check_room(self, blueprints: list[Blueprint]) -> None:
+        for blueprint, count in collections.Counter(blueprints).items():
+            alike = sum(other.namespace is blueprint.namespace for other in blueprints)
+            if not self._objects.placement.has_room(blueprint, count, alike):
+                raise CapacityExceeded(f"the target node has no room for {blueprint.type!r}")
 
     def _blueprint(self, entry: dict[str, Any]) -> Blueprint:
         name = f"{entry['key'].partition('/')[0]}/{entry['type']}"

@@ -7,10 +7,11 @@ import operator
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import attrs
 
+from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.base import JSON
 from zlink_trio.codecs.fields import has_fields
 from zlink_trio.contracts import ConfigurationError, packet_name
@@ -54,6 +55,9 @@ class Factory:
     max_queued_bytes: int = 64 * 2**20
 
 
+Format: TypeAlias = tuple[Callable[[bytes], Any], Callable[[Any], bytes], bytes]
+
+
 @attrs.frozen
 class Endpoint:
     """A message handler. ``invoke`` takes the ``Letter`` as its call."""
@@ -62,6 +66,15 @@ class Endpoint:
     reply_type: Any
     client: bool = False
     of_room: bool = False  # A method of the Spot that the addressed actor is in.
+    formats: dict[str, Format] = attrs.field(factory=dict, eq=False)
+
+    def format(self, codecs: Codecs, content_type: str) -> Format:
+        """Find how to read a message of this content type and write its reply, and keep that."""
+        reader = codecs.for_content(self.handler.message_type, content_type)
+        writer = codecs.for_reply(self.reply_type, content_type)
+        found = (reader.decode, writer.encode, writer.content_type.encode())
+        self.formats[reader.content_type] = found
+        return found
 
 
 @attrs.define

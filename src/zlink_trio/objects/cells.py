@@ -39,6 +39,7 @@ class Cell(Alarm):
         "durable",
         "generation",
         "gone",
+        "handlers",
         "id",
         "image",
         "image_version",
@@ -65,6 +66,7 @@ class Cell(Alarm):
         super().__init__(objects.alarms)
         self.objects = objects
         self.blueprint = blueprint
+        self.handlers = blueprint.handlers  # An actor has those of the Spot it is in.
         self.key = key
         self.id = key.partition("/")[2]
         self.stay = stay
@@ -130,11 +132,12 @@ class Cell(Alarm):
         """Ask for a turn for a letter that has just come."""
         self.turns.push(self)
 
-    async def run(self, turns: Turns, now: float) -> bool:
-        """The job behind ``offer``. Gives whether the runner still has the turn."""
-        return True
+    run = dispatch.run
+    """The job behind ``offer``."""
 
-    def next_letter(self, inbox: deque[Letter]) -> Letter:
+    def next_letter(self) -> Letter:
+        inbox = self.inbox
+        assert inbox is not None
         letter = inbox.popleft()
         self.waiting_bytes -= len(letter.payload)
         if not inbox:
@@ -250,15 +253,12 @@ class SpotCell(Cell):
         limit = self.blueprint.factory.max_actors
         return limit is None or len(self.seats) + self.admitting < limit
 
-    async def run(self, turns: Turns, now: float) -> bool:
-        if (inbox := self.inbox) is None:
-            return True
-        letter = self.next_letter(inbox)
-        turn = Turn(self, turns)
-        await dispatch.run(letter, turn, now)
+    def next_turn(self, turns: Turns) -> Turn | None:
+        return None if self.inbox is None else Turn(self, turns, "", True)
+
+    def turn_ended(self) -> None:
         if (linger := self.blueprint.factory.linger) is not None:
             self.deadline = self.objects.alarms.now() + linger
-        return turn.step_aside()
 
     def start_idling(self) -> None:
         if (linger := self.blueprint.factory.linger) is not None and not self.gone:
@@ -319,18 +319,20 @@ class ActorCell(Cell):
             self.queued_in = self.turns
             self.turns.push(self)
 
-    async def run(self, turns: Turns, now: float) -> bool:
+    def next_turn(self, turns: Turns) -> Turn | None:
+        """``None`` if the actor has changed rooms since it asked ``turns``."""
         if self.queued_in is not turns:
-            return True
+            return None
         self.queued_in = None
         if self.inbox is None or self.turn is not None or self.turns is not turns:
-            return True
-        turn = self.turn = Turn(self, turns)
-        await dispatch.run(self.next_letter(self.inbox), turn, now)
+            return None
+        self.turn = Turn(self, turns, "", True)
+        return self.turn
+
+    def turn_ended(self) -> None:
         self.turn = None
         if self.inbox:
             self.offer()
-        return turn.step_aside()
 
     def refuse_cycle(self, chain: str) -> None:
         super().refuse_cycle(chain)

@@ -11,74 +11,77 @@ from zlink_trio.hosting.handlers import failure_of
 from zlink_trio.objects import joins, orders
 from zlink_trio.objects.base import Join
 from zlink_trio.objects.blueprints import Blueprint, Endpoint
-from zlink_trio.objects.letters import CLIENT_REQUEST, CLIENT_SEND, EVENT, REQUEST, Letter
-from zlink_trio.objects.records import SPOT, label
+from zlink_trio.objects.letters import CLIENT_SEND, EVENT, Letter
+from zlink_trio.objects.records import label
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.turns import Turn
+    from zlink_trio.objects.turns import Turn, Turns
 
 log = logging.getLogger("zlink.objects")
 
 
-async def run(letter: Letter, turn: Turn, now: float) -> None:
-    """Answer ``letter`` in one way or another. Only what a handler raised may have run."""
-    cell = letter.cell
-    objects = cell.objects
+async def run(cell: Any, turns: Turns, now: float) -> bool:
+    """Answer the next letter of ``cell``. Gives whether the runner still has the turn."""
+    turn = cell.next_turn(turns)
+    if turn is None:
+        return True
+    letter: Letter = cell.next_letter()
+    objects = turns.objects
     verb = letter.verb
-    turn.begin()
-    if letter.deadline <= now:
-        letter.fail(DeadlineExceeded(f"time ran out in the mailbox of {label(cell.key)}"))
-        return
     if letter.args:
         turn.upstream = letter.args.get("chain", "")
     current_origin.set(turn)
     span = objects.meters.receive(letter) if objects.telemetry.tracing else None
     failure = None
     try:
+        if letter.deadline <= now:
+            raise DeadlineExceeded(f"time ran out in the mailbox of {label(cell.key)}")
         if verb > EVENT:
             await orders.carry_out(turn, letter)
         else:
-            endpoint = _endpoint(letter)
+            endpoint = (verb < CLIENT_SEND and cell.handlers.get(letter.name)) or _endpoint(letter)
             handler = endpoint.handler
-            codec = objects.codecs.for_content(handler.message_type, letter.content_type)
-            message = codec.decode(letter.payload)
-            try:
-                owner = cell.spot if endpoint.of_room else cell
-                result = handler.invoke(message, letter, owner.scope)
+            decode, encode, content_type = endpoint.formats.get(
+                letter.content_type
+            ) or endpoint.format(objects.codecs, letter.content_type)
+            message = decode(letter.payload)
+            try:  # Only from here on may the letter have run.
+                scope = cell.spot.scope if endpoint.of_room else cell.scope
+                result = handler.invoke(message, letter, scope)
                 if handler.awaits:
                     result = await result
                 if type(result) is Join:
                     await joins.follow(turn, letter, result)
+                elif letter.reply_to is None:
+                    turn.settle()
+                elif verb == CLIENT_SEND:
+                    turn.answer(letter.reply_to, b"", b"")
                 else:
-                    _answer(turn, letter, endpoint, result)
+                    try:
+                        body = encode(result)
+                    except FrameworkError as error:
+                        raise TypeError(f"the reply cannot be encoded: {error}") from None
+                    turn.answer(letter.reply_to, content_type, body)
             except Exception as error:
                 raise failure_of(error, log, handler.name) from None
     except Exception as error:
         failure = error if isinstance(error, FrameworkError) else failure_of(error, log, "an order")
-        turn.undo()
-        if turn.holding:
-            turn.emit(letter.fail, (failure,), letter.fail, settled=True)
-        else:
-            letter.fail(failure)
+        _refuse(turn, letter, failure)
     if span is not None:
         span.end(failure)
     if objects.move_between_turns and verb <= EVENT:
         objects.evacuation.shuffle(cell)
+    cell.turn_ended()
+    kept: bool = turn.step_aside()
+    return kept
 
 
-def _answer(turn: Turn, letter: Letter, endpoint: Endpoint, result: Any) -> None:
-    reply_to = letter.reply_to
-    if reply_to is None:
-        turn.settle()
-        return
-    head = body = b""
-    if letter.verb in (REQUEST, CLIENT_REQUEST):
-        codec = letter.cell.objects.codecs.for_reply(endpoint.reply_type, letter.content_type)
-        try:
-            head, body = codec.content_type.encode(), codec.encode(result)
-        except FrameworkError as error:
-            raise TypeError(f"the reply cannot be encoded: {error}") from None
-    turn.answer(reply_to, head, body)
+def _refuse(turn: Turn, letter: Letter, failure: FrameworkError) -> None:
+    turn.undo()
+    if turn.holding:
+        turn.emit(letter.fail, (failure,), letter.fail, settled=True)
+    else:
+        letter.fail(failure)
 
 
 def _endpoint(letter: Letter) -> Endpoint:
@@ -89,11 +92,8 @@ def _endpoint(letter: Letter) -> Endpoint:
     if verb == EVENT:
         args = letter.args
         endpoint = blueprint.subscriptions.get((args["channel"], args["topic"], letter.name))
-    elif blueprint.namespace is SPOT:
-        endpoint = blueprint.handlers.get(letter.name)
     else:
-        room: Blueprint = cell.spot.blueprint
-        endpoint = room.actor_handlers[blueprint].get(letter.name)
+        endpoint = cell.handlers.get(letter.name)
         if verb >= CLIENT_SEND:
             attachment = cell.attachment
             if attachment is None or attachment.id != letter.args["binding"]:

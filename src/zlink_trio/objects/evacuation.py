@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("zlink.objects")
 
-_AT_ONCE: Final = 96
+_AT_ONCE: Final = 48
 _STRAGGLER_SECONDS: Final = 0.1  # After this, slow objects no longer count towards _AT_ONCE.
 _ATTEMPT_SECONDS: Final = 10.0
 # Shares of the stop's time.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections import deque
+from math import inf
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 import attrs
@@ -68,6 +69,12 @@ class Seat(Alarm):
     def close(self) -> None:
         self.spot.turns.away -= 1
 
+    def withdraw(self) -> None:
+        """Free the seat without a word to the room."""
+        self.take()
+        self.close()
+        membership.free_seat(self.spot, self.actor_id)
+
     def ring(self) -> None:
         self.give_up()
 
@@ -79,8 +86,7 @@ class Seat(Alarm):
         spot = self.spot
         with contextlib.suppress(Unavailable):
             async with hold(spot) as turn:
-                self.close()
-                membership.free_seat(spot, self.actor_id)
+                self.withdraw()
                 async with spot.objects.moves.stand_in(self.actor_type, self.actor_id) as actor:
                     await callbacks.notify(turn, spot, "on_actor_left", actor)
 
@@ -110,9 +116,9 @@ async def admit(turn: Turn, letter: Letter) -> None:
         raise InvalidOperation(
             f"the node of {label(spot.key)} has no actor type {args['actor_type']!r} in this mesh"
         )
-    member = actor_id in spot.members
     if spot.seats.get(actor_id) is not None:
-        raise Unavailable(f"an earlier join of actor {actor_id!r} is still being undone")
+        await _wait_for_old_seat(turn, spot, actor_id, letter.deadline)
+    member = actor_id in spot.members
     # The join that a room was made for gets past its lock, or it would make one after another.
     barred = spot.locked and "pool" in args and "founder" not in args
     if not member and (barred or not (spot.live and spot.has_free_seat)):
@@ -137,15 +143,23 @@ async def admit(turn: Turn, letter: Letter) -> None:
 
     def not_saved(error: FrameworkError) -> None:
         if where is not None and (seat := find_seat(spot.home, where[1])):
-            seat.take()
-            seat.close()
-            membership.free_seat(spot, actor_id)  # The acceptance itself was rolled back.
+            seat.withdraw()  # The acceptance itself was rolled back.
         letter.fail(error)
 
     if spot.durable:
         turn.emit(letter.reply, (head, body), not_saved, settled=True)
     else:
         turn.emit(letter.reply, (head, body), letter.fail, settled=True)
+
+
+async def _wait_for_old_seat(turn: Turn, spot: SpotCell, actor_id: str, deadline: float) -> None:
+    """The actor's last join, into or out of this room, has yet to give its seat back."""
+    async with turn.released():
+        with trio.move_on_at(deadline):
+            while spot.seats.get(actor_id) is not None and not spot.gone:
+                await trio.sleep(0.005)
+    if spot.seats.get(actor_id) is not None:
+        raise Unavailable(f"an earlier join of actor {actor_id!r} is still being undone")
 
 
 @attrs.frozen
@@ -213,36 +227,52 @@ async def join(turn: Turn, letter: Letter, wanted: Join[Any], request: Encoded) 
 
 async def _go(turn: Turn, actor: ActorCell, node: str, seat_name: Any, deadline: float) -> None:
     objects = actor.objects
-    link = objects.links.find(actor.blueprint.mesh, node)
-    if link is actor.home:
-        seat = find_seat(link, seat_name)
-        if seat is None:
-            raise Unavailable("the seat was not taken in time")
-        seat.take()
-        try:
-            await membership.depart(turn, actor)
-        except FrameworkError:
-            seat.give_up()
-            raise
-        await membership.enter(actor, seat.spot, seat)
-        return
-    while link is None and objects.alarms.now() < deadline:
+    while (link := objects.links.find(actor.blueprint.mesh, node)) is None:
+        if objects.alarms.now() >= deadline:
+            raise Unavailable("the room's node cannot be reached", detail=f"node {node}")
         with trio.move_on_at(deadline):
             await objects.links.changed.wait()
-        link = objects.links.find(actor.blueprint.mesh, node)
-    if link is None:
-        raise Unavailable("the room's node cannot be reached", detail=f"node {node}")
+    if link is not actor.home:
+        await _emigrate(turn, actor, link, seat_name, deadline)
+        return
+    seat = find_seat(link, seat_name)
+    if seat is None:
+        raise Unavailable("the seat was not taken in time")
+    seat.take()
+    try:
+        await membership.depart(turn, actor)
+    except FrameworkError:
+        seat.give_up()
+        raise
+    await membership.enter(actor, seat.spot, seat)
+
+
+async def _emigrate(turn: Turn, actor: ActorCell, link: Link, seat: Any, deadline: float) -> None:
+    """Leave first, so that what ``on_actor_left`` does to the actor's state goes along.
+
+    That callback cannot be taken back, so a trial finds beforehand most of what could fail.
+    """
+    objects = actor.objects
     source = actor.spot
+    if source is None:
+        raise Unavailable(f"{label(actor.key)} is no longer on this node")
+    told = "on_actor_left" in source.blueprint.callbacks
+    if told:
+        await objects.moves.try_out(turn, actor, link, deadline)
+    await membership.depart(turn, actor)
+    way_back = None
+    if not (source.is_entry or source.gone):
+        way_back = Seat(source, actor.id, actor.blueprint.type, inf)
     # This goes ahead of the actor's other letters, and is answered once it has taken its seat.
     seated = Waiter(objects.alarms, deadline + link.timeout)
     ping = Letter(PING, actor.key, reply_to=seated)
-    await objects.moves.send(turn, [actor], link, deadline, seat=seat_name, first=ping)
-    assert source is not None
-    if source.is_entry:
-        turn.end()
-        await membership.report_absence(source, actor)
-    else:
-        await callbacks.notify(turn, source, "on_actor_left", actor)
-        turn.end()
+    try:
+        async with hold(actor, upstream=turn.chain()) as own:
+            await objects.moves.send(own, [actor], link, deadline, seat=seat, first=ping)
+    except FrameworkError:
+        await membership.enter(actor, source, way_back, tell_spot=told)
+        raise
+    if way_back is not None:
+        way_back.withdraw()
     await objects.moves.clean_up([actor])
     await seated.wait()

@@ -96,7 +96,7 @@ class Ledger:
         outputs, self._sealed = self._sealed, []
         for action, arguments, _ in outputs:
             action(*arguments)
-        if not self.cells and not self._sealed and not self._writing:
+        if not (self.cells or self._sealed or self._writing or self._turns.closed):
             self._turns.ledger = None
 
     async def _write(self) -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 def attach(actor: ActorCell, spot: SpotCell) -> None:
     actor.spot = spot
+    actor.handlers = spot.blueprint.actor_handlers[actor.blueprint]
     actor.turns = actor.own if spot.is_entry else spot.turns
     spot.members[actor.id] = actor
     spot.seats[actor.id] = None
@@ -79,37 +80,42 @@ async def depart(turn: Turn, actor: ActorCell, *, tell_spot: bool = True) -> Non
     turn.end()
 
 
-async def enter(actor: ActorCell, spot: SpotCell, seat: Seat | None = None) -> None:
+async def enter(
+    actor: ActorCell, spot: SpotCell, seat: Seat | None = None, *, tell_spot: bool = True
+) -> None:
     """Arrive from between two Spots, in a room or, if that has gone, in the Entry Spot."""
     try:
         if not spot.is_entry:
             with contextlib.suppress(Unavailable):
                 async with hold(spot) as turn:
-                    await _arrive(turn, actor, spot, seat)
+                    await _arrive(turn, actor, spot, seat, tell_spot)
                 return
-        if not actor.gone:
-            entry = actor.objects.entries[actor.blueprint.mesh]
+        entry = actor.objects.entries[actor.blueprint.mesh]
+        with contextlib.suppress(Unavailable):
             async with hold(actor) as turn:
-                await _arrive(turn, actor, entry, seat if spot is entry else None)
-        if not spot.is_entry:
+                await _arrive(turn, actor, entry, seat if spot is entry else None, tell_spot)
+        if spot is not entry:
             actor.objects.sessions.cut(actor, Unbound.LOST)
     finally:
         actor.own.away -= 1
 
 
-async def _arrive(turn: Turn, actor: ActorCell, spot: SpotCell, seat: Seat | None) -> None:
-    if seat is not None:
-        seat.close()
+async def _arrive(
+    turn: Turn, actor: ActorCell, spot: SpotCell, seat: Seat | None, tell_spot: bool
+) -> None:
     if actor.gone:
         if seat is not None:
-            free_seat(spot, actor.id)
+            seat.withdraw()
             await callbacks.notify(turn, spot, "on_actor_left", actor)
         return
     attach(actor, spot)
-    if seat is not None and actor.attachment is not None:
+    if seat is not None:
+        seat.close()
         for push in seat.missed:
-            actor.objects.sessions.push(turn, actor.attachment, push)
-    await callbacks.notify(turn, spot, "on_actor_joined", actor)
+            if actor.attachment is not None and len(push.payload) <= actor.attachment.max_payload:
+                actor.objects.sessions.push(turn, actor.attachment, push)
+    if tell_spot:
+        await callbacks.notify(turn, spot, "on_actor_joined", actor)
 
 
 def dismiss(spot: SpotCell, actor: ActorCell) -> None:

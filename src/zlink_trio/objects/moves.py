@@ -90,6 +90,12 @@ class Moves:
         self._depart(cells, entries, target)
         return sum(map(len, images))
 
+    async def try_out(self, turn: Turn, actor: ActorCell, target: Link, deadline: float) -> None:
+        """Have ``target`` build the actor and throw it away. Raises what a move would."""
+        image = _image(actor)
+        parcel = {"cells": [_entry(actor, image)], "trial": True, "chain": turn.chain()}
+        await self._ship(target, parcel, image, deadline)
+
     async def clean_up(self, cells: Sequence[Cell]) -> None:
         """Close the instances that a move has left behind."""
         outer = current_origin.set(None)

@@ -68,8 +68,7 @@ class Timer:
         tick = self._advance(now)
         if period is None:
             timers.cancel(self.name)
-        turn = Turn(spot, turns)
-        turn.begin()
+        turn = Turn(spot, turns, holding=True)
         current_origin.set(turn)
         objects = spot.objects
         span = objects.meters.tick(spot, self.name) if objects.telemetry.tracing else None

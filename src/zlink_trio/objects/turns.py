@@ -96,8 +96,7 @@ class Turns:
         for job in jobs:
             if type(job) is Grant:
                 job.refuse()
-        if self.ledger is not None:
-            self.ledger.close()
+        self.gate().close()  # With a ledger, nothing takes the short way out.
         return [job for job in jobs if type(job) is not Grant]
 
 
@@ -114,7 +113,8 @@ class Grant:
     def hand_over(self) -> bool:
         if self.task is None:
             return False
-        self.turn.begin()
+        self.turn.holding = True
+        self.turn.turns.current = self.turn
         self._wake(self.task)
         return True
 
@@ -137,18 +137,16 @@ class Turn(Origin):
 
     __slots__ = ("cell", "holding", "token", "turns")
 
-    def __init__(self, cell: Cell, turns: Turns, upstream: str = "") -> None:
+    def __init__(self, cell: Cell, turns: Turns, upstream: str = "", holding: bool = False) -> None:
         self.upstream = upstream
         self.cell = cell
         self.turns = turns
         self.token = ""
-        self.holding = False
-
-    def begin(self) -> None:
-        self.holding = True
-        self.turns.current = self
-        self.cell.recent_turns += 1
-        self.cell.blueprint.recent_turns += 1
+        self.holding = holding
+        if holding:
+            turns.current = self
+            cell.recent_turns += 1
+            cell.blueprint.recent_turns += 1
 
     def end(self) -> None:
         """Let the next job run."""
@@ -229,8 +227,13 @@ class Turn(Origin):
 
     def answer(self, reply_to: ReplyTo, head: bytes, body: bytes) -> None:
         """End with a commit point, and reply once that is saved."""
-        self.settle()
-        self.emit(reply_to.reply, (head, body), reply_to.fail, settled=True)
+        turns = self.turns
+        objects = turns.objects
+        if turns.ledger is None and objects.alarms.now() < objects.fence.open_until:
+            reply_to.reply(head, body)
+        else:
+            self.settle()
+            self.emit(reply_to.reply, (head, body), reply_to.fail, settled=True)
 
     def settle(self) -> None:
         """A commit point: from here on the changes so far stand, or fail, with their output."""
