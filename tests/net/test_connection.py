@@ -1,6 +1,7 @@
 """The buffered connection, plain and over TLS, on real sockets."""
 
 import contextlib
+import contextvars
 import ssl
 
 import attrs
@@ -169,3 +170,32 @@ async def test_a_client_verifies_the_chain_and_the_name(server_certificates, nur
     client = await dial(pump, by_address, trusting)
     assert await read_all(client) == b"hello"
     await client.aclose()
+
+
+async def test_feed_runs_in_the_readers_context_and_keeps_faults_to_the_reader(listening):
+    whose, seen = contextvars.ContextVar("whose"), []
+
+    async def serve(connection):
+        def take(data):
+            seen.append((whose.get(), data))
+            connection.write(b"next")
+            if data == b"fail":
+                raise KeyError
+            return data != b"stop"
+
+        whose.set("reader")
+        seen.append(await connection.feed(take))
+        with pytest.raises(KeyError):
+            await connection.feed(take)
+        seen.append(await connection.feed(take))
+
+    words = [b"one", b"two", b"stop", b"fail", b"last"]
+    async with listening(serve) as connect:
+        client = await connect()
+        for word in words:
+            client.send(word)
+            assert await client.receive() == b"next"
+        await client.aclose()
+        await until(lambda: len(seen) == 7)
+    taken = [("reader", word) for word in words]
+    assert seen == [*taken[:3], True, *taken[3:], False]

@@ -105,6 +105,38 @@ class Connection:
         data, self._early = self._early, b""
         return b"" if self.closing else data
 
+    async def feed(self, take: Callable[[bytes], bool], size: int = READ_SIZE) -> bool:
+        """Give input to ``take`` while that returns true. False means that the input has ended.
+
+        It does what a loop over ``receive`` would. But waking a task costs as much as a small
+        message does, so where it can, ``take`` is called from another task, in this one's context.
+        """
+        wanted = True
+
+        def read() -> bool:
+            nonlocal wanted
+            if not (self._early or self._ended or self.closing) and (data := self._read(size)):
+                wanted = take(data)
+            return wanted and not (self._input.ready or self._early or self._ended or self.closing)
+
+        self._input.shortcut = read
+        try:
+            while wanted:
+                if self._early or self._ended or self.closing:
+                    if not (data := await self.receive()):
+                        return False
+                    wanted = take(data)
+                    continue
+                try:
+                    await self._input.wait()
+                except trio.ClosedResourceError:
+                    continue
+                if wanted:
+                    read()
+        finally:
+            self._input.shortcut = None
+        return True
+
     def has_input(self) -> bool:
         """Whether bytes have arrived that ``receive`` has not yet given. It does not wait."""
         if not (self._early or self._ended or self.closing):

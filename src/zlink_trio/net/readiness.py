@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import select
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+import outcome
 import trio
 from trio.lowlevel import Abort, Task, checkpoint, current_task, reschedule, wait_task_rescheduled
 
@@ -19,15 +20,20 @@ from zlink_trio.net.network import Network, Socket
 
 
 class Readiness:
-    """One socket's input. The reader sets ``ready`` to say whether its read may have left some."""
+    """One socket's input. The reader sets ``ready`` to say whether its read may have left some.
 
-    __slots__ = ("_network", "_socket", "hung_up", "ready")
+    Before it ends a wait, a ``Poller`` calls ``shortcut``, if there is one. The wait goes on if
+    that returns true.
+    """
+
+    __slots__ = ("_network", "_socket", "hung_up", "ready", "shortcut")
 
     def __init__(self, network: Network, sock: Socket) -> None:
         self._network = network
         self._socket: Any = sock
         self.ready = True
         self.hung_up = False
+        self.shortcut: Callable[[], bool] | None = None
 
     def wait(self) -> Awaitable[object]:
         """A checkpoint that ends when a read is worth trying."""
@@ -53,6 +59,7 @@ if sys.platform == "linux":
             self._socket = sock
             self._registered = self.hung_up = False
             self.ready = True  # A new client has often sent its request already.
+            self.shortcut = None
             self.waiter: Task | None = None
 
         def wait(self) -> Awaitable[object]:
@@ -76,6 +83,16 @@ if sys.platform == "linux":
             self.interrupt()
             if self._registered:  # Closing the socket takes it out of the epoll.
                 del self._poller.edges[self._socket.fileno()]
+
+        def stand_in(self, waiter: Task, shortcut: Callable[[], bool]) -> None:
+            """Do the waiter's work for it. A fault is the waiter's, not the poller's."""
+            try:
+                if not waiter.context.run(shortcut):
+                    self.interrupt()
+            except Exception as error:
+                if self.waiter is not None:
+                    self.waiter = None
+                    reschedule(waiter, outcome.Error(error))
 
         def _give_up(self, raise_cancel: object) -> Abort:
             self.waiter = None
@@ -102,8 +119,12 @@ if sys.platform == "linux":
                             if events != select.EPOLLIN:
                                 # No later edge will announce the end behind the last bytes.
                                 edge.hung_up = True
-                            if edge.waiter is not None:
+                            if edge.waiter is None:
+                                continue
+                            if edge.shortcut is None:
                                 reschedule(edge.waiter)
                                 edge.waiter = None
+                            else:
+                                edge.stand_in(edge.waiter, edge.shortcut)
                 finally:
                     trio.lowlevel.notify_closing(self.epoll)

@@ -62,7 +62,7 @@ class Reader:
         client, connection = self._client, self._client.outbox.connection
         while not self._stopped:
             self.listening = True
-            more = await self._listen()
+            more = await connection.feed(self._take, self._size)
             self.listening = False
             if not more:
                 if connection.closing:
@@ -73,12 +73,6 @@ class Reader:
             while self._errand is not None:
                 await self._errand()
                 self._errand = self._advance()
-
-    async def _listen(self) -> bool:
-        while data := await self._client.outbox.connection.receive(self._size):
-            if not self._take(data):
-                return True
-        return False
 
     def _take(self, data: bytes) -> bool:
         self.silent_beats = 0
