@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=[False, True], ids=["one node", "two nodes"])
+def remote(request):
+    return request.param
