@@ -42,6 +42,7 @@ class HttpBuilder:
         self._tls: dict[int, TlsOptions] = {}  # By the number of listens that came before it.
         self._routes: list[RouteSpec] = []
         self._generated: list[tuple[str, builtin.Generator]] = []
+        self._cluster_pages: list[tuple[str, Callable[..., Any] | None]] = []
         self._middleware: list[Any] = []
         self._proxies: list[IpNetwork] = []
         self._limits = Limits()
@@ -170,6 +171,16 @@ class HttpBuilder:
     def map_connector(self, path: str = "/zlink.js") -> Self:
         """The stream connector for browsers."""
         self._generated.append(("map_connector", builtin.connector_routes(path)))
+        return self
+
+    def map_cluster_page(
+        self, path: str = "/cluster", *, guard: Callable[..., Any] | None = None
+    ) -> Self:
+        """A live, read-only view of the cluster.
+
+        Off loopback it needs a ``guard``: a handler that returns ``True`` to let a request in.
+        """
+        self._cluster_pages.append((path, guard))
         return self
 
     def map_content(self, path: str, body: bytes | str, content_type: str) -> Self:
