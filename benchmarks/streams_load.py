@@ -32,7 +32,7 @@ class Work:
     speakers: int = 0  # In each room.
     requests: bool = False  # Speakers ask their own actor, and nobody joins a room.
     joins: bool = True
-    ticking: bool = False  # Each room speaks by itself, 20 times a second.
+    ticking: bool = False  # Once all have joined, each room speaks by itself at 20 Hz.
     padding: int = 0
     rate: float = 0  # Messages a second in all. At 0, a speaker waits for its last to come back.
     flood: bool = False  # One more client sends as fast as the server reads.
@@ -93,6 +93,9 @@ class Load:
         if work.flood:
             self._flooder = self._connect("flooder", None)
             self._flood = memoryview(self._flooder.ask("flood") * 1000)
+        if work.ticking:
+            for member in list(self._members.values())[:: work.size]:
+                member.socket.sendall(member.client.say(f"clock{MARK.decode()}"))
         if not work.rate:
             for speaker in self._speakers:
                 speaker.speak(time.perf_counter())

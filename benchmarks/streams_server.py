@@ -70,10 +70,13 @@ class Room(zl.Spot):
 
 
 class Ticker(Room):
-    @zl.timer(0.05)
+    def say(self, member: Member, message: Say) -> None:
+        self.text = message.text
+        self.context.start_timer("tick", self.tick, period=0.05)
+
     def tick(self) -> None:
         self.lines += 1
-        self.context.broadcast(Said("clock", "00000 says hello", self.lines))
+        self.context.broadcast(Said("clock", self.text, self.lines))
 
 
 class Gateway(zl.Session):

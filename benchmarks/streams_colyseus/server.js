@@ -7,8 +7,10 @@ class Chat extends Room {
 
   onCreate({ ticking }) {
     this.patchRate = null;
-    this.onMessage("say", (client, { text }) => this.say(client.sessionId, text));
-    if (ticking) this.setSimulationInterval(() => this.say("clock", "00000 says hello"), 50);
+    this.onMessage("say", (client, { text }) => {
+      if (ticking) this.setSimulationInterval(() => this.say("clock", text), 50);
+      else this.say(client.sessionId, text);
+    });
   }
 
   say(name, text) {
