@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import uuid
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +20,15 @@ from zlink_trio.objects.contexts import ActorContext, SpotContext
 from zlink_trio.objects.letters import CREATE, REQUEST, SEND, Letter
 from zlink_trio.objects.placement import CLOSED
 from zlink_trio.objects.records import SPOT, label, split_image
+from zlink_trio.objects.timers import stored_mark
 from zlink_trio.objects.turns import Turn
 
 if TYPE_CHECKING:
     from zlink_trio.objects.runtime import Objects
 
 log = logging.getLogger("zlink.objects")
+
+_MAX_READERS = 12  # Nodes that are tried for one stored state.
 
 
 def new_cell(objects: Objects, blueprint: Blueprint, key: str, stay: str) -> Any:
@@ -75,12 +79,27 @@ async def open_entry(objects: Objects, blueprint: Blueprint) -> SpotCell:
 def read_image(cell: Cell, image: bytes) -> tuple[dict[str, Any], Any]:
     """The header and the state in ``image``, or ``DataLost`` if this code cannot take them."""
     header, text = split_image(cell.key, image)
+    if not _is_sound(header, text):
+        raise DataLost(f"what is stored for {label(cell.key)} is damaged")
     if not text:
         return header, None
     if cell.blueprint.state is None:
         raise DataLost(f"{label(cell.key)} has state, but its class no longer declares any")
     state, cell.strays = cell.blueprint.state.read(cell.key, header["version"], text)
     return header, state
+
+
+def _is_sound(header: dict[str, Any], text: bytes) -> bool:
+    try:
+        for fields in header.get("timers", {}).values():
+            if stored_mark(fields).period is None:
+                math.isfinite(fields["at"])
+            if not isinstance(fields["method"], str) or "at" not in fields:
+                return False
+        frozenset(header.get("stopped", ()))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return False
+    return type(header.get("version")) is int if text else "version" not in header
 
 
 async def construct(cell: Any, state: Any = None) -> None:
@@ -137,8 +156,10 @@ async def _activate(turn: Turn, trigger: Letter) -> None:
         await turn.commit()
     except FrameworkError as error:
         objects.meters.activated(cell, error.kind.name, began)
+        retry = isinstance(error, DataLost) and not cell.owned and _pass_over(cell, trigger)
         await endings.abandon(cell, image.value if image else None)
-        trigger.fail(error)
+        if not retry:
+            trigger.fail(error)
         return
     objects.meters.activated(cell, "ready", began)
     cell.starting, cell.live = False, True
@@ -151,6 +172,20 @@ async def _activate(turn: Turn, trigger: Letter) -> None:
     else:
         cell.enqueue(trigger, first=True)
     turn.end()
+
+
+def _pass_over(cell: Cell, trigger: Letter) -> bool:
+    """Leave stored state that this code cannot read to another node, which may be newer."""
+    refused = [*trigger.args.get("refused", ()), cell.home.node]
+    if len(refused) >= _MAX_READERS:
+        return False
+    try:
+        cell.objects.placement.choose(cell.key, cell.blueprint.type, cell.blueprint.mesh, refused)
+    except FrameworkError:
+        return False
+    trigger.args = {**trigger.args, "refused": refused}
+    cell.enqueue(trigger, first=True)
+    return True
 
 
 async def _claim(cell: Cell, trigger: Letter) -> tuple[bool, Record | None, dict[str, Any], Any]:

@@ -33,9 +33,12 @@ log = logging.getLogger("zlink.objects")
 _AT_ONCE: Final = 48
 _STRAGGLER_SECONDS: Final = 0.1  # After this, slow objects no longer count towards _AT_ONCE.
 _ATTEMPT_SECONDS: Final = 10.0
+_SETTLING_ROUNDS: Final = 8
 # Shares of the stop's time.
 _SAFE_POINTS_BY: Final = 0.6
 _MOVED_BY: Final = 0.7
+_SETTLED_BY: Final = 0.76
+_SETTLING: Final = 0.08  # The longest that busy queues keep idle objects from being parked.
 _CLOSED_BY: Final = 0.82
 _PARKED_BY: Final = 0.9
 
@@ -47,6 +50,7 @@ class _Run:
     version: int | None
     deadline: float
     safe_points_by: float
+    overtime: float = 1.0  # For a handover that is under way at the deadline.
     moved: int = 0
     stuck: dict[Cell, BlockedReason] = attrs.Factory(dict)
     result: RelocationResult = attrs.Factory(RelocationResult)
@@ -57,6 +61,7 @@ class Evacuation:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._relocation: _Run | None = None
+        self._settled_by: float | None = None
         self.awaited: dict[Cell, trio.Event] = {}  # Spots whose safe point a move waits for.
         objects.lifecycle.watch(self._host_changed)
 
@@ -81,17 +86,39 @@ class Evacuation:
         objects.placement.closed_for_good = True
         if self._relocation is not None:
             await self._relocation.done.wait()
-        run = _Run(None, lifecycle.time_at(_MOVED_BY), lifecycle.time_at(_SAFE_POINTS_BY))
+        overtime = min(1.0, lifecycle.time_at(0.04) - lifecycle.drain_began)
+        run = _Run(None, lifecycle.time_at(_MOVED_BY), lifecycle.time_at(_SAFE_POINTS_BY), overtime)
         if lifecycle.relocate_on_stop and self._units(run):
             await objects.links.wait_for_discovered(min(run.deadline, trio.current_time() + 2))
         with trio.move_on_at(lifecycle.time_at(_PARKED_BY)):
             for kinds in (("user", "instance"), ("actor",), ("entry",)):
                 if lifecycle.relocate_on_stop:
                     await self._move_all(run)
+                await self._let_queues_settle()
                 with trio.move_on_at(lifecycle.time_at(_CLOSED_BY + 0.025 * _STEP[kinds[0]])):
                     await self._put_away(kinds)
         self._report_losses()
         await objects.router.leave()
+
+    async def _let_queues_settle(self) -> None:
+        """Give accepted work a moment to reach the objects that it calls, before any is parked."""
+        objects = self._objects
+        lifecycle = objects.lifecycle
+        if self._settled_by is None:
+            moment = lifecycle.time_at(_SETTLING) - lifecycle.drain_began
+            self._settled_by = min(trio.current_time() + moment, lifecycle.time_at(_SETTLED_BY))
+
+        async def finish_queue(cell: Cell) -> None:
+            with contextlib.suppress(FrameworkError):
+                await _run_dry(cell)
+                async with hold(cell, urgent=False):
+                    pass
+
+        for _ in range(_SETTLING_ROUNDS):
+            busy = [cell for cell in objects.cells.values() if _is_alone(cell) and cell.turns.busy]
+            if trio.current_time() >= self._settled_by or not busy:
+                return
+            await self._in_waves(busy, finish_queue, self._settled_by)
 
     def _report_losses(self) -> None:
         objects = self._objects
@@ -261,7 +288,7 @@ class Evacuation:
                 return False
             if pinned and trio.current_time() < run.safe_points_by:
                 return False
-            deadline = min(run.deadline + 1, trio.current_time() + _ATTEMPT_SECONDS)
+            deadline = min(run.deadline + run.overtime, trio.current_time() + _ATTEMPT_SECONDS)
             cells = _unit(cell)
             await self._send(turn, cells, target, deadline)
         await self._objects.moves.clean_up(cells)

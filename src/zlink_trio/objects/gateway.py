@@ -87,7 +87,7 @@ class SessionGateway:
         objects.links.receivers[Op.PUSH] = self._push
         objects.links.receivers[Op.UNBOUND] = self._unbound
         objects.links.receivers[Op.REBOUND] = self._rebound
-        objects.links.on_loss.append(self._owner_lost)
+        objects.links.on_loss.append(self.owner_lost)
 
     async def bind(self, client: Client, actor: ActorRef, *, replace: bool) -> SessionBinding:
         objects = self._objects
@@ -143,7 +143,7 @@ class SessionGateway:
             if binding:
                 binding.owner = link.node
 
-    def _owner_lost(self, link: Link) -> None:
+    def owner_lost(self, link: Link) -> None:
         for binding in list(self._bindings.values()):
             if binding.owner == link.node:
                 binding.check()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -15,6 +15,7 @@ import orjson
 import trio
 
 from zlink_trio.contracts import FrameworkError
+from zlink_trio.locations.layout import Descriptor
 from zlink_trio.mesh.node import MeshNode
 from zlink_trio.mesh.peer import Inbound, Peer
 from zlink_trio.mesh.waiter import ReplyTo, Waiter
@@ -102,6 +103,7 @@ class RemoteLink(Link):
     def __init__(self, objects: Objects, mesh: MeshNode, peer: Peer) -> None:
         super().__init__(objects, mesh, peer.node_id)
         self.peer = peer
+        self.unlisted: Callable[[], None] | None = None  # The decision that is pending.
 
     def deliver(self, letter: Letter, stay: str, place: bool = False) -> None:
         head = orjson.dumps(
@@ -147,6 +149,9 @@ class Links:
         self._remote: dict[Peer, RemoteLink] = {}
         for mesh in meshes.values():
             mesh.watch_peers(functools.partial(self._peer_changed, mesh))
+            if objects.locations.shared:
+                listed = functools.partial(self._listing_changed, mesh, set())
+                objects.locations.watch(mesh.plan.role, mesh.name, listed)
             mesh.serve(_LETTER, self._letter_came)
             for op in Op:
                 mesh.serve(op, functools.partial(self._op_came, op))
@@ -190,6 +195,41 @@ class Links:
             for react in self.on_loss:
                 react(link)
         self.note_change()
+
+    def _listing_changed(
+        self, mesh: MeshNode, hosts: set[str], listing: Sequence[Descriptor]
+    ) -> None:
+        now = {descriptor.host_id for descriptor in listing}
+        for peer, link in self._remote.items():
+            if link.mesh is mesh and link.leaving is None:
+                if peer.host_id in now:
+                    link.open, link.unlisted = True, None
+                elif peer.host_id in hosts:
+                    self._doubt(link)
+        hosts.clear()
+        hosts.update(now)
+        self.note_change()
+
+    def _doubt(self, link: RemoteLink) -> None:
+        """A peer that has lost only the store stays linked, but frozen: stop addressing it.
+
+        After an outage that we shared, it has half a lease to come back and keep its objects.
+        """
+        objects = self._objects
+        lease = objects.locations.lease
+        term = lease.term if lease.held and objects.locations.available else None
+
+        def decide() -> None:
+            if link.unlisted is not decide or not link.open:
+                return
+            if term == lease.term and lease.held and objects.locations.available:
+                link.open = False
+                objects.gateway.owner_lost(link)
+            else:
+                self._doubt(link)
+
+        link.unlisted = decide
+        objects.later(lease.seconds / 2, decide)
 
     def _letter_came(self, message: Inbound) -> None:
         verb, key, name, content_type, activate, args, stay, place = orjson.loads(message.head)

@@ -115,7 +115,8 @@ class Pools:
         """List or unlist the Spot, in the background, if its seats or its lock call for it."""
         if spot.pool is not None and spot not in self._updating and spot.listed != _is_open(spot):
             self._updating[spot] = trio.Event()
-            self._objects.spawn(self._write, spot)
+            key = f"{_name(spot.blueprint.type, spot.pool)}/{spot.id}"
+            self._objects.spawn(self._write, spot, key)
 
     async def withdraw(self, spot: SpotCell) -> None:
         """Unlist a Spot that is closing, and wait for that."""
@@ -124,9 +125,7 @@ class Pools:
         if spot in self._updating:
             await self._updating[spot].wait()
 
-    async def _write(self, spot: SpotCell) -> None:
-        assert spot.pool is not None
-        key = f"{_name(spot.blueprint.type, spot.pool)}/{spot.id}"
+    async def _write(self, spot: SpotCell, key: str) -> None:
         while not spot.gone and spot.listed != (wanted := _is_open(spot)):
             try:
                 await self._store.commit({}, *(([Put(key, _VALUE)], []) if wanted else ([], [key])))

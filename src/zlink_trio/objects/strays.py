@@ -1,8 +1,8 @@
 """Carries along the stored fields that this release's state classes do not know.
 
 The fields stay with the instance they were read for, wherever it moves within the state. If that
-instance is gone, the one now standing in its place takes them, since that is how a frozen class is
-changed. If the place is gone too, the application has removed the whole entry, and they go with it.
+instance is gone, a new one standing in its place takes them, since that is how a frozen class is
+changed. If there is none, the application has removed the whole entry, and they go with it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,9 @@ class Strays:
     def __init__(self, codecs: Codecs, state: Any, stored: Any, rewritten: Any) -> None:
         """Find what is in ``stored`` but not in ``rewritten``, the data that ``state`` gives."""
         self._codecs = codecs
-        known = {path: data for path, _, data in self._records(state, rewritten, ())}
+        places = list(self._records(state, rewritten, ()))
+        known = {path: data for path, _, data in places}
+        self._seen = {id(owner): owner for _, owner, _ in places}  # Held, so that no id is reused.
         self._found = [
             (path, owner, extra)
             for path, owner, data in self._records(state, stored, ())
@@ -35,7 +37,7 @@ class Strays:
         """Add the fields to ``data``, the plain form of ``state``."""
         places = {place[0]: place for place in self._records(state, data, ())}
         by_owner = {id(place[1]): place for place in places.values()}
-        taken = {id(owner) for _, owner, _ in self._found}
+        taken, self._seen = self._seen, {key: place[1] for key, place in by_owner.items()}
         kept = []
         for path, owner, extra in self._found:
             place = by_owner.get(id(owner))

@@ -29,6 +29,10 @@ _RETRY_SECONDS: Final = 0.5  # Before a one-shot runs again because its turn cou
 _ROUNDING: Final = 1e-9
 
 
+def stored_mark(fields: dict[str, Any]) -> TimerMark:
+    return TimerMark(*(fields[field.name] for field in attrs.fields(TimerMark)))
+
+
 class Timer:
     """``due`` is the nominal time of the slot after ``scheduled``."""
 
@@ -175,7 +179,7 @@ class Timers:
                 self._restart(name, fields, _RETRY_SECONDS if rolling_back else 0.0)
 
     def _restart(self, name: str, fields: dict[str, Any], soonest: float) -> None:
-        mark = TimerMark(*(fields[field.name] for field in attrs.fields(TimerMark)))
+        mark = stored_mark(fields)
         delay = mark.period or max(soonest, fields["at"] - time.time())
         try:
             self.start(name, fields["method"], mark, delay).wall_due = fields["at"]
