@@ -34,7 +34,7 @@ async def test_it_serves_without_any_extra_and_stops_cleanly(processes, tmp_path
     demo = processes.script(WITHOUT_EXTRAS, cwd=folder, env={"TMPDIR": str(folder)})
     url = await address_of(demo)
     async with httpx.AsyncClient(base_url=url, trust_env=False) as http:
-        for path in ("/ready", "/", "/zlink.js", "/docs"):
+        for path in ("/ready", "/", "/zlink.js", "/docs", "/cluster"):
             assert (await http.get(path)).status_code == 200, path
         game = (await http.post("/games", json={"gameName": "x"})).json()
         assert game.pop("roomId")

@@ -51,17 +51,11 @@ def api_node(options: zl.Options, port: int) -> None:
     http.map_connector("/zlink.js")
     http.map_readiness("/ready")
     http.map_openapi("/openapi.json", docs="/docs", title="Tic-tac-toe")
-    if _installed("opentelemetry.exporter.prometheus"):
+    http.map_cluster_page("/cluster")
+    if find_spec("prometheus_client"):
         http.map_metrics("/metrics")
     else:
         http.map_get("/metrics", no_metrics)
     for path, (name, content_type) in PAGE.items():
         body = resources.files("zlink_trio.demo").joinpath("page", name).read_bytes()
         http.map_content(path, body, content_type)
-
-
-def _installed(module: str) -> bool:
-    try:
-        return find_spec(module) is not None
-    except ModuleNotFoundError:  # Its parent is missing.
-        return False
