@@ -3,12 +3,18 @@
 import difflib
 from typing import final
 
+from zlink_trio.app import cluster_page
+from zlink_trio.hosting.host import Host
 from zlink_trio.streams.options import StreamOptions
 
 
 @final
 class Options(StreamOptions):
     """What ``app.add_zlink_framework`` hands to the application to declare its host."""
+
+    def _install(self, host: Host) -> None:
+        cluster_page.install(self)
+        super()._install(host)
 
     def _report_unknown_settings(self) -> None:
         """A misspelt ``options.setting = value`` would otherwise do nothing, silently."""
