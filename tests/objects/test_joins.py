@@ -36,10 +36,8 @@ async def test_a_join_runs_its_callbacks_in_order(autojump_clock, remote):
         world.seen()
         assert await world.actor_manager.join("ada", "r", Hello("hi")) == "r"
         events = world.seen()
-        assert of(events, "r") == ["r join ada hi", "r joined ada"]
-        assert of(events, "near", "lobby") == ["near left ada"]
-        assert events[0] == "r join ada hi"
-        assert of(events, "ada") == ["ada initialize"] * remote
+        built = ["ada initialize"] * remote  # On trial before it leaves, then for good.
+        assert events == ["r join ada hi", *built, "near left ada", *built, "r joined ada"]
         after = await world.actor_manager.find("ada")
         assert (after.generation, after.node) == (before.generation, (await world.room()).node)
         assert (after.node != before.node) == remote
@@ -126,6 +124,7 @@ async def test_an_actor_that_cannot_be_built_there_stays_as_it_was(autojump_cloc
                 world.actors.request("ada", Enter("r")), world.actors.request("ada", Add())
             )
         assert (type(failed), total) == (zl.InternalFailure, 6)
+        await trio.sleep(0.1)
         assert await world.seats() == []
         assert of(world.seen(), "r", "near") == ["r join ada", "r left ada"]
         assert await world.spot_of("ada") == "near"
@@ -211,6 +210,7 @@ async def test_a_node_without_room_for_the_actor_refuses_the_join(autojump_clock
         await world.player("ada", room="r")
         with pytest.raises(zl.CapacityExceeded):
             await world.actor_manager.join("bob", "r")
+        await trio.sleep(0.1)  # The room frees the seat in a turn of its own.
         assert await world.seats() == ["ada"]
 
 
@@ -291,3 +291,13 @@ async def test_join_any_names_an_unknown_or_unfitting_type(autojump_clock):
         with pytest.raises(zl.TypeMismatch):
             await world.actor_manager.join("ada", zl.Join.any("counter"))
         assert await world.cluster.store.scan("state/") == []
+
+
+async def test_a_full_matchmade_room_moves_and_stays_full(autojump_clock):
+    async with lobby(False, room={"max_actors": 2}) as world:
+        first = await world.actors.request("ada", Match())
+        await world.actors.request("bob", Match())
+        await world.cluster.add_node()
+        await world.nodes[0].stop()
+        assert await world.seats(first) == ["ada", "bob"]
+        assert await world.actors.request("cyd", Match()) != first
