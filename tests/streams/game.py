@@ -94,6 +94,8 @@ class Lobby(Anywhere, zl.EntrySpot):
 
 
 class Room(Anywhere, zl.Spot):
+    state: Progress
+
     def on_actor_join(self, actor_id: str, request: Enter) -> list[str]:
         return sorted({actor_id, *self.context.actors})
 

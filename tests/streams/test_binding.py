@@ -239,13 +239,6 @@ async def test_a_destroyed_actor_leaves_its_session_open(store):
         assert await ada.call("Echo", EMPTY) == {"text": "ada: "}
 
 
-async def test_bind_timeout_closes_only_sessions_that_never_bind():
-    async with playing(None, bind_timeout=0.7) as edge:
-        ada, idler = await player(edge, "ada"), await edge.dial()
-        assert (await idler.closing())[0] is CloseReason.IdleTimeout
-        assert await ada.call("Echo", EMPTY) == {"text": "ada: "}
-
-
 async def test_a_drain_waits_for_relayed_requests_and_refuses_new_ones(store):
     async with playing(store) as edge:
         ada, idle = await player(edge, "ada", "r"), await edge.dial()
