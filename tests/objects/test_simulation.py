@@ -33,8 +33,8 @@ def test_it_catches_writes_that_skip_the_ownership_token(monkeypatch):
         puts = [zl.Put(f"state/{cell.key}", image) for cell, image in images.items()]
         if all(cell.image_version for cell in images):
             await self._store.commit({}, puts)
-        else:
-            await save(self, images)
+            return []
+        return await save(self, images)
 
     monkeypatch.setattr(Claims, "save", unfenced_save)
     with pytest.raises(Violation, match=r"acknowledged write is lost|before its commit|not run"):

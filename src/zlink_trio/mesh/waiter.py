@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import inf
 from typing import Protocol
 
 from trio import current_effective_deadline
@@ -39,7 +40,8 @@ class Waiter(Alarm):
         Alarm.__init__(self, alarms)
         self._answer: tuple[bytes, bytes] | FrameworkError | None = None
         self._task: Task | None = None
-        self.set(deadline if deadline > 0 else 0)  # A cancelled scope's deadline is -inf.
+        if deadline != inf:
+            self.set(deadline)
 
     def reply(self, head: bytes, body: bytes) -> None:
         self._settle((head, body))
@@ -68,7 +70,8 @@ class Waiter(Alarm):
     def _settle(self, answer: tuple[bytes, bytes] | FrameworkError) -> None:
         if self._answer is None:
             self._answer = answer
-            self.clear()
+            if self.deadline != inf:
+                self.clear()
             if self._task is not None:
                 reschedule(self._task)
 

@@ -27,6 +27,7 @@ from zlink_trio.objects import base
 from zlink_trio.objects.base import Actor, Closing, Join, Relocation
 from zlink_trio.objects.letters import CLIENT_REQUEST, EVENT, REQUEST, Letter
 from zlink_trio.objects.marks import ActorHandlerMark, SubscriptionMark, Tick, TimerMark
+from zlink_trio.objects.packets import is_shareable
 from zlink_trio.objects.records import ACTOR, SPOT
 from zlink_trio.objects.state import StateFormat, state_type
 
@@ -55,7 +56,8 @@ class Factory:
     max_queued_bytes: int = 64 * 2**20
 
 
-Format: TypeAlias = tuple[Callable[[bytes], Any], Callable[[Any], bytes], bytes]
+Format: TypeAlias = tuple[Callable[[bytes], Any], Callable[[Any], bytes], bytes, bool]
+"""How to decode a message and encode its reply, the reply's type, and whether it is shareable."""
 
 
 @attrs.frozen
@@ -72,7 +74,7 @@ class Endpoint:
         """Find how to read a message of this content type and write its reply, and keep that."""
         reader = codecs.for_content(self.handler.message_type, content_type)
         writer = codecs.for_reply(self.reply_type, content_type)
-        found = (reader.decode, writer.encode, writer.content_type.encode())
+        found = (reader.decode, writer.encode, writer.content_type.encode(), is_shareable(writer))
         self.formats[reader.content_type] = found
         return found
 

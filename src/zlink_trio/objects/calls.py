@@ -10,7 +10,7 @@ import trio
 
 from zlink_trio.codecs.base import TypeCodec
 from zlink_trio.contracts import DeadlineExceeded, FrameworkError, ProtocolError, ShuttingDown
-from zlink_trio.contracts.messages import UNDECLARED, reply_type
+from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.contracts.metadata import checked_metadata
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.mesh.waiter import Waiter, call_deadline
@@ -71,14 +71,15 @@ class Caller:
         mesh: str | None,
     ) -> Any:
         objects = self._objects
-        cls: type = type(message)
-        if reply is UNDECLARED and (reply := reply_type(cls)) is UNDECLARED:
+        packet = objects.packets.get(type(message)) or objects.packet(type(message))
+        if reply is UNDECLARED and (reply := packet.reply) is UNDECLARED:
             raise TypeError(
-                f"{cls.__name__} declares no reply: make it a zl.Request[T], or pass reply=T"
+                f"{type(message).__name__} declares no reply: make it a zl.Request[T], or pass "
+                "reply=T"
             )
         key = self._namespace + object_id
         route = objects.router.routes.young.get(key) or objects.router.route(self._key(object_id))
-        name, content_type, payload = objects.encode(message)
+        name, payload = packet.name, packet.encode(message)
         args = _arguments(metadata, mesh) if metadata or mesh else NO_ARGS
         if (current_origin.get() is not None or not objects.running) and (
             chain := await self._leave_turn()
@@ -89,11 +90,29 @@ class Caller:
         if objects.telemetry.tracing:
             span = objects.telemetry.call(self._surface, name, **{self._surface: object_id})
             args = {**args, "trace": span.carrier}
-        deadline = self._deadline(timeout)
+        link = route.link
+        if timeout is None and link is not None:
+            deadline = call_deadline(objects.alarms.now(), link.timeout)
+        else:
+            deadline = self._deadline(timeout)
         if deadline == -inf:
             await trio.lowlevel.checkpoint()
-        waiter = Waiter(objects.alarms, deadline)
-        letter = Letter(REQUEST, key, name, content_type, payload, activate, args, waiter, deadline)
+        # A peer times what it is asked, so a second alarm would only cost time.
+        timed = link is None or link.peer is None or not route.is_direct
+        waiter = Waiter(objects.alarms, deadline if timed else inf)
+        shared = message if packet.shareable else None
+        letter = Letter(
+            REQUEST,
+            key,
+            name,
+            packet.content_type,
+            payload,
+            activate,
+            args,
+            waiter,
+            deadline,
+            shared,
+        )
         route.send(letter)
         try:
             head, body = await waiter.wait()
@@ -104,7 +123,7 @@ class Caller:
             raise
         if span is not None:
             span.end()
-        return self._decode(reply, head, body)
+        return letter.result if type(letter.result) is reply else self._decode(reply, head, body)
 
     async def _send(
         self,

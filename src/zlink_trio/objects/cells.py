@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
@@ -50,6 +50,7 @@ class Cell(Alarm):
         "objects",
         "owned",
         "paused",
+        "ran_until",
         "recent_turns",
         "saved",
         "scope",
@@ -61,6 +62,8 @@ class Cell(Alarm):
         "unsure",
         "waiting_bytes",
     )
+
+    is_actor: ClassVar[bool] = False
 
     def __init__(self, objects: Objects, blueprint: Blueprint, key: str, stay: str) -> None:
         super().__init__(objects.alarms)
@@ -77,6 +80,7 @@ class Cell(Alarm):
         self.starting = self.live = self.owned = self.gone = False
         self.inbox: deque[Letter] | None = None
         self.waiting_bytes = 0
+        self.ran_until = -inf  # When its last letter was done.
         self.recent_turns = 0  # Since the last census.
         self.paused: set[Link] | None = None
         self.strays: Strays | None = None
@@ -104,7 +108,7 @@ class Cell(Alarm):
                 return
             if letter.args and (chain := letter.args.get("chain")):
                 self.refuse_cycle(chain)
-            if objects.alarms.now() >= objects.fence.open_until and verb in REFUSABLE:
+            if objects.fence.frozen and verb in REFUSABLE:
                 raise Unavailable(f"{label(self.key)} is frozen until the store is back")
             if inbox and (
                 len(inbox) >= factory.max_queued or self.waiting_bytes >= factory.max_queued_bytes
@@ -179,7 +183,9 @@ class Cell(Alarm):
         if state is None:
             return join_image(self.header(), b"")
         text = state.write(self.key, getattr(self.instance, "state", None), self.strays)
-        return join_image({"version": state.version, **self.header()}, text)
+        if header := self.header():
+            return join_image({"version": state.version, **header}, text)
+        return state.usual_header + text
 
     def verify(self, image: bytes) -> None:
         if self.blueprint.state is not None:
@@ -207,9 +213,9 @@ class Cell(Alarm):
         if self.durable:
             self.turns.gate().cells[self] = None
 
-    def withdraw(self) -> None:
+    def withdraw(self, *, lost: bool = False) -> None:
         if self.turns.ledger is not None:
-            self.turns.ledger.forget(self)
+            self.turns.ledger.forget(self, lost=lost)
 
 
 class SpotCell(Cell):
@@ -256,16 +262,16 @@ class SpotCell(Cell):
     def next_turn(self, turns: Turns) -> Turn | None:
         return None if self.inbox is None else Turn(self, turns, "", True)
 
-    def turn_ended(self) -> None:
-        if (linger := self.blueprint.factory.linger) is not None:
-            self.deadline = self.objects.alarms.now() + linger
-
     def start_idling(self) -> None:
         if (linger := self.blueprint.factory.linger) is not None and not self.gone:
             self.set(self.objects.alarms.now() + linger)
 
     def ring(self) -> None:
-        self.objects.spawn(endings.end_if_idle, self)
+        idle_at = self.ran_until + (self.blueprint.factory.linger or 0)
+        if idle_at > self.objects.alarms.now():
+            self.set(idle_at)
+        else:
+            self.objects.spawn(endings.end_if_idle, self)
 
     def clock(self) -> Timers:
         if self.timers is None:
@@ -305,6 +311,8 @@ class ActorCell(Cell):
 
     __slots__ = ("attachment", "had_session", "own", "queued_in", "spot", "turn")
 
+    is_actor = True
+
     def __init__(self, objects: Objects, blueprint: Blueprint, key: str, stay: str) -> None:
         super().__init__(objects, blueprint, key, stay)
         self.own = self.turns
@@ -329,11 +337,6 @@ class ActorCell(Cell):
         self.turn = Turn(self, turns, "", True)
         return self.turn
 
-    def turn_ended(self) -> None:
-        self.turn = None
-        if self.inbox:
-            self.offer()
-
     def refuse_cycle(self, chain: str) -> None:
         super().refuse_cycle(chain)
         if self.turn is not None:
@@ -346,7 +349,7 @@ class ActorCell(Cell):
             self.set(self.objects.alarms.now() + seconds)
 
     def ring(self) -> None:
-        self.objects.router.receive(self.home, Letter(EXPIRE, self.key), self.stay, False)
+        self.home.receive(Letter(EXPIRE, self.key), self.stay)
 
     def header(self) -> dict[str, Any]:
         return {"session": True} if self.had_session else {}

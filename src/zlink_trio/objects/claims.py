@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from zlink_trio.contracts import FrameworkError, Unavailable
+from zlink_trio.contracts import FrameworkError
 from zlink_trio.locations.lease import lease_key
 from zlink_trio.locations.store import ABSENT, Put, Record
 from zlink_trio.objects.records import (
@@ -73,17 +73,15 @@ class Claims:
         deletes = [OBJECT_PREFIX + key, STATE_PREFIX + key]
         return await self._store.commit(expect, puts, deletes) is not None
 
-    async def save(self, images: Mapping[Cell, bytes]) -> None:
-        """Commit durable state, or raise."""
+    async def save(self, images: Mapping[Cell, bytes]) -> list[Cell]:
+        """Commit durable state. If some objects are no longer ours, give those, unwritten."""
 
         def batch() -> _Batch:
             puts = [Put(STATE_PREFIX + cell.key, image) for cell, image in images.items()]
-            first = [cell for cell in images if ABSENT in (cell.token, cell.image_version)]
+            first = [cell for cell in images if not (cell.token and cell.image_version)]
             return puts + [self._record(cell, stored=True) for cell in first], []
 
-        if lost := await self._write(images, batch, reclaim=True):
-            self._objects.fence.drop(lost)
-            raise Unavailable("another node has taken the object over")
+        return [cell for cell in images if cell.gone] or await self._write(images, batch, True)
 
     async def release(self, cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
         """Give an object up, leaving ``image`` to resume from, or nothing at all.

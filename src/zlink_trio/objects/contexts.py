@@ -204,7 +204,7 @@ class SpotContext(_Context):
         if spot.is_entry:
             raise InvalidOperation("an Entry Spot closes only with its host")
         order = Letter(CLOSE, spot.key, args={"evict": True, "generation": spot.generation})
-        _turn_for(spot).emit(spot.objects.router.receive, (spot.home, order, spot.stay, False))
+        _turn_for(spot).emit(spot.home.receive, (order, spot.stay))
 
     def hold_relocation(self) -> None:
         """Stay on this node until ``allow_relocation``, or until a stop runs out of time."""
@@ -250,4 +250,4 @@ class ActorContext(_Context):
         """Close the actor's session after this turn, and after what was pushed so far."""
         actor = self._cell
         order = Letter(DISCONNECT, actor.key, args={"text": text})
-        _turn_for(actor).emit(actor.objects.router.receive, (actor.home, order, actor.stay, False))
+        _turn_for(actor).emit(actor.home.receive, (order, actor.stay))

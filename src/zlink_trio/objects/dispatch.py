@@ -41,10 +41,12 @@ async def run(cell: Any, turns: Turns, now: float) -> bool:
         else:
             endpoint = (verb < CLIENT_SEND and cell.handlers.get(letter.name)) or _endpoint(letter)
             handler = endpoint.handler
-            decode, encode, content_type = endpoint.formats.get(
+            decode, encode, content_type, shareable = endpoint.formats.get(
                 letter.content_type
             ) or endpoint.format(objects.codecs, letter.content_type)
-            message = decode(letter.payload)
+            message = letter.message
+            if type(message) is not handler.message_type:
+                message = decode(letter.payload)
             try:  # Only from here on may the letter have run.
                 scope = cell.spot.scope if endpoint.of_room else cell.scope
                 result = handler.invoke(message, letter, scope)
@@ -61,6 +63,8 @@ async def run(cell: Any, turns: Turns, now: float) -> bool:
                         body = encode(result)
                     except FrameworkError as error:
                         raise TypeError(f"the reply cannot be encoded: {error}") from None
+                    if shareable:
+                        letter.result = result
                     turn.answer(letter.reply_to, content_type, body)
             except Exception as error:
                 raise failure_of(error, log, handler.name) from None
@@ -71,7 +75,9 @@ async def run(cell: Any, turns: Turns, now: float) -> bool:
         span.end(failure)
     if objects.move_between_turns and verb <= EVENT:
         objects.evacuation.shuffle(cell)
-    cell.turn_ended()
+    if cell.is_actor:
+        cell.turn = None
+        cell.offer()
     kept: bool = turn.step_aside()
     return kept
 

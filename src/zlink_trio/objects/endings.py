@@ -72,6 +72,7 @@ def lose(cell: Any) -> None:
     """Another node has the object, or may have. Nothing more of it is saved or sent."""
     objects = cell.objects
     if cell.blueprint.namespace is not SPOT:
+        cell.withdraw(lost=True)
         objects.sessions.cut(cell, Unbound.LOST)
         if cell.spot is not None:
             objects.spawn(membership.report_absence, cell.spot, cell)
@@ -121,7 +122,7 @@ async def close_spot(spot: SpotCell, reason: ClosingReason, order: Letter) -> No
                 for actor in spot.members.values():
                     membership.dismiss(spot, actor)
             await trio.sleep(0.002)
-    spot.objects.router.receive(order.sender, order, spot.stay, False)
+    order.sender.receive(order, spot.stay)
 
 
 async def end_if_idle(spot: SpotCell) -> None:
@@ -130,11 +131,13 @@ async def end_if_idle(spot: SpotCell) -> None:
     if not (parks or spot.blueprint.kind == INSTANCE):
         return
     turns = spot.turns
+    ran_until = spot.ran_until
     if spot.live and not (spot.seats or spot.inbox or turns.away):
         with contextlib.suppress(Unavailable):
             async with seize(spot) as turn:
                 waits = spot.timers is not None and spot.timers.has_one_shot
-                if spot.live and spot.deadline == inf and not (spot.seats or spot.inbox or waits):
+                used = spot.ran_until != ran_until or spot.deadline != inf
+                if spot.live and not (used or spot.seats or spot.inbox or waits):
                     if parks:
                         await _park_idle(turn, spot)
                     else:

@@ -16,6 +16,7 @@ import trio
 
 from zlink_trio.contracts import FrameworkError
 from zlink_trio.locations.store import Put
+from zlink_trio.net.alarms import Alarm
 from zlink_trio.objects import endings
 from zlink_trio.objects.records import EVICTION_MEMORY, FORMAT, OWNER_PREFIX, label
 
@@ -28,8 +29,12 @@ log = logging.getLogger("zlink.objects")
 _CHECKED_AT_ONCE = 256
 
 
-class Fence:
+class Fence(Alarm):
+    """``frozen`` trails ``is_open`` by a moment, and serves only to refuse calls early."""
+
     def __init__(self, objects: Objects) -> None:
+        super().__init__(objects.alarms)
+        self.frozen = True
         self._objects = objects
         self._lease = objects.locations.lease
         self.open_until = -inf
@@ -59,14 +64,19 @@ class Fence:
                 log.warning("%s was taken over by another node, and is dropped", label(cell.key))
                 endings.lose(cell)
 
+    def ring(self) -> None:
+        self.frozen = True
+
     def _renewed(self) -> None:
         if self._lease.term != self._term:
-            self.open_until = -inf
+            self.open_until, self.frozen = -inf, True
             if not self._checking:
                 self._checking = True
                 self._objects.spawn(self._check)
             return
         self.open_until = self._last_open = self._lease.held_until
+        self.frozen = False
+        self.set(self.open_until)
         self._opened.set()
         self._opened = trio.Event()
         self._objects.scheduler.thaw()

@@ -35,11 +35,11 @@ class Ledger:
         self._open: list[Output] = []  # Produced since the running turn's last commit point.
         self._sealed: list[Output] = []
         self._dirty: dict[Cell, bytes] = {}
-        self._writing = False
+        self._writing: list[Output] | None = None  # What waits for the write under way.
         self._spoiled: FrameworkError | None = None
 
     def hold(self, output: Output, in_turn: bool) -> None:
-        if in_turn and self.cells:
+        if in_turn and (self.cells or self._spoiled):
             self._open.append(output)
         else:
             self._sealed.append(output)
@@ -71,13 +71,16 @@ class Ledger:
         for cell in self.cells:
             cell.roll_back()
 
-    def forget(self, cell: Cell) -> None:
-        self.cells.pop(cell, None)
-        self._dirty.pop(cell, None)
-        if not self.cells:
-            dropped, self._open = self._open, []
-            self._sealed += dropped
-            self._advance()
+    def forget(self, cell: Cell, *, lost: bool = False) -> None:
+        """Stop committing ``cell``. If it is ``lost``, so is the turn that may have changed it."""
+        if cell in self.cells:
+            del self.cells[cell]
+            if lost and self._turns.current is not None:
+                self._spoiled = _lost()
+            elif not self.cells:
+                self._sealed += self._open
+                self._open = []
+                self._advance()
 
     def close(self) -> None:
         dropped, self._sealed, self._open = self._sealed + self._open, [], []
@@ -85,60 +88,61 @@ class Ledger:
         self.cells.clear()
         _refuse(dropped, _lost())
 
-    def _advance(self) -> None:
-        if self._writing:
-            return
-        objects = self._turns.objects
-        if self._dirty or (self._sealed and not objects.fence.is_open):
-            self._writing = True
-            objects.spawn(self._write)
-            return
-        outputs, self._sealed = self._sealed, []
-        for action, arguments, _ in outputs:
-            action(*arguments)
-        if not (self.cells or self._sealed or self._writing or self._turns.closed):
-            self._turns.ledger = None
+    @property
+    def dirty_bytes(self) -> int:
+        return sum(map(len, self._dirty.values()))
 
-    async def _write(self) -> None:
-        objects = self._turns.objects
-        while self._dirty or self._sealed:
-            outputs, self._sealed = self._sealed, []
-            images, self._dirty = self._dirty, {}
-            try:
-                if images:
-                    await objects.claims.save(images)
-                    for cell, image in images.items():
-                        cell.saved, cell.unsure = image, False
-                await objects.fence.wait_open()
-                if self._turns.closed:
-                    raise _lost()
-            except FrameworkError as error:
-                self._fail(outputs, images, error)
-            else:
-                for action, arguments, _ in outputs:
-                    action(*arguments)
-        self._writing = False
+    def begin_write(self) -> dict[Cell, bytes]:
+        """The images to save. All that was sealed by now waits for them."""
+        self._writing, self._sealed = self._sealed, []
+        images, self._dirty = self._dirty, {}
+        return images
+
+    def written(self) -> None:
+        outputs = self._writing or []
+        if self._turns.closed:
+            _refuse(outputs, _lost())
+        else:
+            for action, arguments, _ in outputs:
+                action(*arguments)
+        self._writing = None
         self._advance()
 
-    def _fail(
-        self, outputs: list[Output], images: dict[Cell, bytes], cause: FrameworkError
-    ) -> None:
+    def write_failed(self, images: dict[Cell, bytes], cause: FrameworkError | None) -> None:
         """Every turn since the last good write built on state that is not saved: all fail."""
-        error = Unavailable("the state could not be saved", detail=str(cause), may_have_run=True)
-        if self._turns.closed:
-            error = _lost()
-        else:
+        error = _lost()
+        if cause is not None:
             log.warning("a durable write failed, and its turns with it: %s", cause)
-        outputs, self._sealed = outputs + self._sealed, []
+            error = Unavailable(
+                "the state could not be saved", detail=str(cause), may_have_run=True
+            )
+        outputs, self._sealed = (self._writing or []) + self._sealed, []
         for cell in (*images, *self._dirty):
             cell.image = cell.saved or cell.image
-            cell.unsure = cell.unsure or cause.may_have_run
+            cell.unsure = cell.unsure or (cause is not None and cause.may_have_run)
         self._dirty.clear()
         if self._turns.current is None:
             self.undo()
         elif self.cells:
             self._spoiled = error
         _refuse(outputs, error)
+        self._writing = None
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._writing is not None:
+            return
+        objects = self._turns.objects
+        if self._dirty or (self._sealed and not objects.fence.is_open):
+            self._writing = []
+            objects.saver.add(self)
+            return
+        outputs, self._sealed = self._sealed, []
+        for action, arguments, _ in outputs:
+            action(*arguments)
+        needed = self.cells or self._sealed or self._spoiled or self._turns.closed
+        if not needed and self._writing is None:
+            self._turns.ledger = None
 
 
 def _lost() -> Unavailable:

@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Final
 
 from zlink_trio.contracts import FrameworkError
+from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.mesh.waiter import ReplyTo
 from zlink_trio.objects.records import label
 
@@ -53,7 +54,11 @@ NO_ARGS: Final[Mapping[str, Any]] = MappingProxyType({})
 
 
 class Letter:
-    """``activate`` names the type to create if there is no such object. ``args`` is plain JSON."""
+    """``activate`` names the type to create if there is no such object. ``args`` is plain JSON.
+
+    Between a caller and an object on one host, ``message`` and ``result`` save decoding values
+    that nobody can change.
+    """
 
     __slots__ = (
         "activate",
@@ -62,9 +67,11 @@ class Letter:
         "content_type",
         "deadline",
         "key",
+        "message",
         "name",
         "payload",
         "reply_to",
+        "result",
         "sender",
         "verb",
     )
@@ -83,6 +90,7 @@ class Letter:
         args: Mapping[str, Any] = NO_ARGS,
         reply_to: ReplyTo | None = None,
         deadline: float = inf,
+        message: object = None,
     ) -> None:
         self.verb = verb
         self.key = key
@@ -93,6 +101,8 @@ class Letter:
         self.args = args
         self.reply_to = reply_to
         self.deadline = deadline
+        self.message = message
+        self.result: object = UNDECLARED
 
     def reply(self, head: bytes = b"", body: bytes = b"") -> None:
         if self.reply_to is not None:

@@ -81,8 +81,17 @@ class Link:
         """Whether it was lost without warning, and the other side has written off what it sent."""
         return not self.alive and self.leaving is None
 
-    def deliver(self, letter: Letter, stay: str, place: bool = False) -> None:
-        self.objects.router.receive(self, letter, stay, place)
+    def receive(self, letter: Letter, stay: str, place: bool = False) -> None:
+        """Take a letter that came by this link."""
+        letter.sender = self
+        cell = self.objects.cells.get(letter.key)
+        if cell is not None and cell.stay == stay:
+            cell.accept(letter)
+        else:
+            self.objects.router.missed(letter, stay, place and cell is None)
+
+    deliver = receive
+    """Send a letter by this link."""
 
     def tell(self, op: Op, args: Any, body: bytes = b"") -> None:
         """Say something once. If the link is lost, its loss is dealt with instead."""
@@ -244,7 +253,7 @@ class Links:
             message if message.is_request else None,
             message.deadline,
         )
-        self._objects.router.receive(self._remote[message.peer], letter, stay, place)
+        self._remote[message.peer].receive(letter, stay, place)
 
     def _op_came(self, op: Op, message: Inbound) -> None:
         link = self._remote[message.peer]

@@ -83,7 +83,6 @@ class _Relay:
 class Router:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
-        self._cells = objects.cells
         self.routes: _Cache[str] = _Cache(objects)
         self.repairing: dict[Route, None] = {}
         self.relays = 0
@@ -112,12 +111,9 @@ class Router:
         if route.link is None and self.routes.young.get(route.key) is route:
             self.routes.discard(route.key)
 
-    def receive(self, sender: Link, letter: Letter, stay: str, place: bool) -> None:
-        letter.sender = sender
-        cell = self._cells.get(letter.key)
-        if cell is not None and cell.stay == stay:
-            cell.accept(letter)
-        elif not (place and cell is None and activation.begin(self._objects, letter, stay)):
+    def missed(self, letter: Letter, stay: str, place: bool) -> None:
+        """A letter came for a stay that is not here: begin it, or pass the letter on."""
+        if not (place and activation.begin(self._objects, letter, stay)):
             self._forward(self._forwarder(letter.key, stay), stay, (letter,))
 
     def hand_over(

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import trio
 
-from zlink_trio.codecs.base import TypeCodec
 from zlink_trio.contracts import (
-    CapacityExceeded,
     ConfigurationError,
     FrameworkError,
-    packet_name,
 )
+from zlink_trio.hosting.handlers import failure_of
 from zlink_trio.hosting.host import Host
+from zlink_trio.hosting.signatures import name_of
 from zlink_trio.locations.runtime import Locations
 from zlink_trio.mesh.node import MeshNode
 from zlink_trio.net.alarms import Alarm
@@ -34,14 +34,18 @@ from zlink_trio.objects.links import Links
 from zlink_trio.objects.meters import Meters
 from zlink_trio.objects.moves import Moves
 from zlink_trio.objects.multicast import Multicast
+from zlink_trio.objects.packets import Packet
 from zlink_trio.objects.placement import Capacity, Placement
 from zlink_trio.objects.pools import Pools
 from zlink_trio.objects.records import OWNER_PREFIX
 from zlink_trio.objects.resolver import Resolver
 from zlink_trio.objects.router import Router
+from zlink_trio.objects.saver import Saver
 from zlink_trio.objects.scheduler import Scheduler
 from zlink_trio.objects.sessions import Sessions
 from zlink_trio.objects.timers import Ticker
+
+log = logging.getLogger("zlink.objects")
 
 
 class _Later(Alarm):
@@ -50,6 +54,14 @@ class _Later(Alarm):
 
     def ring(self) -> None:
         self.action()
+
+
+async def _contained(work: Callable[..., Awaitable[object]], arguments: tuple[Any, ...]) -> None:
+    """A fault in the work for one object must not cost the host all its others."""
+    try:
+        await work(*arguments)
+    except Exception as error:
+        failure_of(error, log, name_of(work))
 
 
 class Objects:
@@ -85,13 +97,14 @@ class Objects:
         self.cells: dict[str, Cell] = {}
         self.entries: dict[str, SpotCell] = {}
         self.running = False
-        self._packets: dict[type, tuple[str, TypeCodec[Any]]] = {}
+        self.packets: dict[type, Packet] = {}
         self._nursery: trio.Nursery | None = None
 
         self.links = Links(self, meshes)
         self.meters = Meters(self)
         self.claims = Claims(self)
         self.fence = Fence(self)
+        self.saver = Saver(self)
         self.scheduler = Scheduler(self)
         self.ticker = Ticker()
         self.placement = Placement(self, capacities, version)
@@ -122,26 +135,21 @@ class Objects:
     def spawn(self, work: Callable[..., Awaitable[object]], *arguments: Any) -> None:
         """Start a task that inherits nothing from the request that happened to cause it."""
         if self._nursery is not None:
-            contextvars.Context().run(self._nursery.start_soon, work, *arguments)
+            contextvars.Context().run(self._nursery.start_soon, _contained, work, arguments)
 
     def later(self, seconds: float, action: Callable[[], None]) -> None:
         alarm = _Later(self.alarms)
         alarm.action = action
         alarm.set(self.alarms.now() + seconds)
 
+    def packet(self, cls: type) -> Packet:
+        if cls not in self.packets:
+            self.packets[cls] = Packet(cls, self.codecs, self.max_message_bytes)
+        return self.packets[cls]
+
     def encode(self, message: object) -> Encoded:
-        cls = type(message)
-        packet = self._packets.get(cls)
-        if packet is None:
-            packet = self._packets[cls] = (packet_name(cls), self.codecs.for_type(cls))
-        name, codec = packet
-        payload = codec.encode(message)
-        if len(payload) > self.max_message_bytes:
-            raise CapacityExceeded(
-                f"the message {name!r} takes {len(payload)} bytes; the limit is "
-                f"{self.max_message_bytes}"
-            )
-        return name, codec.content_type, payload
+        packet = self.packets.get(type(message)) or self.packet(type(message))
+        return packet.name, packet.content_type, packet.encode(message)
 
     def encode_optional(self, message: object) -> Encoded:
         return ("", "", b"") if message is None else self.encode(message)

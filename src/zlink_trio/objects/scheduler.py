@@ -116,7 +116,7 @@ class Scheduler:
                     return time
                 continue
             kept = await job.run(turns, time)
-            time = now()
+            time = job.ran_until = now()
             if not kept:
                 return time
             if time > slice_end:

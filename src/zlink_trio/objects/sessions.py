@@ -139,7 +139,7 @@ class Sessions:
         for actor in self._by_gateway.pop(link, ()):
             assert actor.attachment is not None
             letter = Letter(UNBIND, actor.key, args={"binding": actor.attachment.id})
-            self._objects.router.receive(actor.home, letter, actor.stay, False)
+            actor.home.receive(letter, actor.stay)
 
 
 def _check_size(push: Push, limit: float) -> None:

@@ -18,7 +18,7 @@ from zlink_trio.contracts import (
     ProtocolError,
 )
 from zlink_trio.hosting.signatures import name_of
-from zlink_trio.objects.records import label
+from zlink_trio.objects.records import join_image, label
 from zlink_trio.objects.strays import Strays
 
 log = logging.getLogger("zlink.objects")
@@ -59,6 +59,7 @@ class StateFormat:
         if type(self.version) is not int or self.version < 1:
             raise ConfigurationError(f"{name_of(owner)}.state_version must be an int from 1 up")
         self.new = state
+        self.usual_header = join_image({"version": self.version}, b"")
         self._owner = owner
         self._codecs = codecs
         self._codec = codecs.json(state)

@@ -44,6 +44,7 @@ class Timer:
         "mark",
         "method",
         "name",
+        "ran_until",
         "scheduled",
         "spot",
         "wall_due",

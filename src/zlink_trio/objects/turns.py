@@ -199,7 +199,7 @@ class Turn(Origin):
     @property
     def gated(self) -> bool:
         turns = self.turns
-        if turns.closed:
+        if turns.closed or self.cell.gone:
             return self.holding
         return self.holding and (turns.ledger is not None or not turns.objects.fence.is_open)
 
@@ -217,7 +217,7 @@ class Turn(Origin):
         """
         turns = self.turns
         objects = turns.objects
-        if turns.closed:
+        if turns.closed or self.cell.gone:
             if otherwise is not None:
                 otherwise(self._gone())
         elif turns.ledger is None and objects.alarms.now() < objects.fence.open_until:
@@ -229,7 +229,8 @@ class Turn(Origin):
         """End with a commit point, and reply once that is saved."""
         turns = self.turns
         objects = turns.objects
-        if turns.ledger is None and objects.alarms.now() < objects.fence.open_until:
+        free = turns.ledger is None and not self.cell.gone
+        if free and objects.alarms.now() < objects.fence.open_until:
             reply_to.reply(head, body)
         else:
             self.settle()
