@@ -320,3 +320,26 @@ async def test_health_is_the_worst_of_its_checks(caplog, autojump_clock):
         assert health.add_check("broken", broken).report().liveness == "unhealthy"
     with pytest.raises(TypeError, match="cannot be async"):
         health.add_check("slow", trio.sleep_forever)
+
+
+@pytest.mark.parametrize("leaving", [SystemExit, KeyboardInterrupt])
+async def test_leaving_the_embedding_block_for_good_still_drains(leaving, autojump_clock):
+    app, steps = app_of(a={})
+    with pytest.raises(leaving):
+        async with app.running():
+            raise leaving
+    assert steps == ["start a", "drain a", "close a"]
+
+
+async def test_sys_exit_in_a_service_drains_the_others_and_keeps_its_code(autojump_clock):
+    class Quitter:
+        async def run(self, task_status):
+            task_status.started()
+            await trio.sleep(1)
+            sys.exit(3)
+
+    app, steps = app_of(a={})
+    app.add_hosted_service(Quitter)
+    with pytest.raises(SystemExit) as caught:
+        await app.run()
+    assert (caught.value.code, steps) == (3, ["start a", "drain a", "close a"])

@@ -5,9 +5,10 @@ import signal
 import socket
 
 import pytest
+import trio
 
 SCRIPT = """
-    import logging, sys, trio
+    import logging, sys, time, trio
     import zlink_trio as zl
 
     class Work:
@@ -18,6 +19,8 @@ SCRIPT = """
             self.log.info("in %s", name)
             if name in sys.argv:
                 await trio.sleep_forever()
+            if f"blocking {name}" in sys.argv:
+                time.sleep(600)
 
         async def run(self, task_status):
             try:
@@ -92,3 +95,14 @@ async def test_a_port_in_use_gives_one_short_error(processes):
     assert "closed" in host.output
     assert host.output.count("Address already in use") == host.output.count("Traceback") == 1
     assert len(host.output.splitlines()) < 15
+
+
+async def test_further_signals_end_a_process_whose_loop_is_stuck(processes):
+    process = processes.script(SCRIPT, "blocking start")
+    await process.wait_for_output("in start")
+    with trio.fail_after(30):
+        while process.returncode is None:
+            process.signal(signal.SIGINT)
+            await trio.sleep(0.1)
+    assert process.returncode == 1
+    assert "the forced stop is stuck" in process.output

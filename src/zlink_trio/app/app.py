@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import signal
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar, final
 
@@ -15,11 +13,13 @@ from zlink_trio.app import hosted
 from zlink_trio.app.modules import Advanced, Module
 from zlink_trio.app.options import Options
 from zlink_trio.app.registration import Registration, registration_of
+from zlink_trio.app.signals import stopping_on_signals
 from zlink_trio.contracts import ConfigurationError, FrameworkError, InvalidOperation
 from zlink_trio.hosting.config import Config
 from zlink_trio.hosting.health import Health
 from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.lifecycle import (
+    FAULTS,
     ForceReason,
     HostState,
     Lifecycle,
@@ -125,12 +125,8 @@ class App:
         A failed start raises its cause, with nothing left open.
         """
         try:
-            with unwrapped():
-                async with trio.open_nursery() as nursery:
-                    if threading.current_thread() is threading.main_thread():
-                        await nursery.start(self._watch_signals)
-                    await self._serve(task_status, owns_process=True)
-                    nursery.cancel_scope.cancel()
+            with stopping_on_signals(self._lifecycle.request_stop, self._force):
+                await self._serve(task_status, owns_process=True)
         except (ConfigurationError, FrameworkError, OSError) as error:
             _shorten(error)
             raise
@@ -153,7 +149,7 @@ class App:
                 await nursery.start(serve)
                 try:
                     yield self
-                except Exception:
+                except FAULTS:
                     # Wait here: once the error reaches the nursery, it would cancel the drain.
                     with contextlib.suppress(trio.Cancelled):
                         await self.stop()
@@ -205,6 +201,8 @@ class App:
                         await host.tree.run(task_status)
                     if host.tree.crash is None:
                         state = HostState.STOPPED
+                    elif not isinstance(host.tree.crash, Exception):
+                        raise host.tree.crash  # sys.exit() keeps its code.
                 except trio.Cancelled:
                     lifecycle.mark_forced(ForceReason.INTERRUPTED)
                     state = HostState.STOPPED
@@ -252,14 +250,9 @@ class App:
             raise InvalidOperation("the host has not started")
         return self._host
 
-    async def _watch_signals(self, task_status: trio.TaskStatus[None]) -> None:
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            task_status.started()
-            await anext(signals)
-            self._lifecycle.request_stop()
-            async for _ in signals:
-                if self._host is not None:
-                    self._host.tree.force()
+    def _force(self) -> None:
+        if self._host is not None:
+            self._host.tree.force()
 
 
 def _shorten(error: Exception) -> None:

@@ -6,10 +6,13 @@ import contextlib
 import enum
 from collections.abc import Awaitable, Callable, Iterator
 from math import inf
-from typing import Any
+from typing import Any, Final
 
 import attrs
 import trio
+
+FAULTS: Final = (Exception, SystemExit, KeyboardInterrupt, BaseExceptionGroup)
+"""What ends a service or an embedding block, and still leaves the host able to drain."""
 
 
 class HostState(enum.StrEnum):

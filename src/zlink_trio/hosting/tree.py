@@ -15,7 +15,7 @@ import trio
 
 from zlink_trio.contracts import InvalidOperation
 from zlink_trio.contracts.errors import sole_cause
-from zlink_trio.hosting.lifecycle import ForceReason, HostState, Lifecycle
+from zlink_trio.hosting.lifecycle import FAULTS, ForceReason, HostState, Lifecycle
 
 log = logging.getLogger("zlink.runtime.host")
 
@@ -143,7 +143,7 @@ class ServiceTree:
                     raise InvalidOperation(
                         f"{entry.name}.run returned without calling task_status.started()"
                     )
-        except Exception as error:
+        except FAULTS as error:
             if entry.scope.cancel_called:
                 log.error("service %s failed to close", entry.name, exc_info=sole_cause(error))
                 self._lifecycle.mark_forced(ForceReason.TEARDOWN_FAILED)
