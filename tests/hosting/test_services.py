@@ -15,7 +15,7 @@ import pytest
 import trio
 
 import zlink_trio as zl
-from tests.support.hosts import make_app
+from tests.support.hosts import make_app, until
 
 
 @attrs.frozen
@@ -245,6 +245,61 @@ async def test_a_clean_up_that_hangs_is_cut_off(autojump_clock, caplog):
     async with app_with(register=lambda s: s.add_singleton(stuck)).running() as app:
         await app.resolve(Pool)
     assert "stuck was cut off after 5 s" in caplog.text
+    assert (await app.stop()).reason == "teardown_failed"
+
+
+async def test_a_commit_that_is_cut_off_fails_the_call(monkeypatch):
+    async def stuck() -> AsyncIterator[Pool]:
+        yield Pool()
+        await trio.sleep_forever()
+
+    async def handler(request: Ask, pool: Pool) -> str:
+        return "saved"
+
+    monkeypatch.setattr("zlink_trio.hosting.scopes.CLEAN_UP_SECONDS", 0.01)
+    async with app_with(handler, lambda s: s.add_scoped(stuck)).running() as app:
+        with pytest.raises(zl.DeadlineExceeded, match="clean-up") as caught:
+            await ask(app)
+    assert caught.value.may_have_run
+
+
+@pytest.mark.parametrize("ends_in_time", [True, False])
+async def test_a_transaction_is_not_closed_under_a_thread_that_still_uses_it(ends_in_time):
+    began, gate = threading.Event(), threading.Event()
+
+    def query():
+        began.set()
+        gate.wait(30)
+
+    async def handler(request: Ask, transaction: Transaction, workers: zl.Workers) -> str:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(give_up)
+            await workers.run(query)
+
+    async def give_up():
+        await until(began.is_set)
+        raise zl.Rejected("gave up")
+
+    try:
+        async with app_with(handler, database).running() as app:
+            with pytest.raises(zl.Rejected):
+                await ask(app)
+            notes = app.get(Notes)
+            assert notes == ["open"]
+            if ends_in_time:
+                gate.set()
+                await until(lambda: "rollback" in notes)
+    finally:
+        gate.set()
+    assert notes == ["open", "rollback", "close"]
+
+
+async def test_a_parameter_that_looks_like_a_query_parameter_is_warned_of(caplog):
+    async def search(limit: int = 10) -> int:
+        return limit
+
+    async with make_app(lambda options: options.http().listen(0).map_get("/", search)).running():
+        assert "search: parameter 'limit' never gets a value from the caller" in caplog.text
 
 
 async def test_get_serves_lambdas_instances_and_locks():

@@ -164,11 +164,9 @@ def positional(function: Callable[..., Any], parameters: Sequence[Parameter]) ->
 class Container:
     """The host's services. Its ``keeper`` is started first, and so outlives all their users."""
 
-    def __init__(
-        self, recipes: dict[Any, Recipe], on_failure: Callable[[str, BaseException], None]
-    ) -> None:
-        self.keeper = Keeper(on_failure)
-        self.root = self.keeper.root
+    def __init__(self, recipes: dict[Any, Recipe], keeper: Keeper) -> None:
+        self.keeper = keeper
+        self.root = keeper.root
         self._recipes = recipes
         self._providers: dict[Any, Provider] = {}
         self._planning: list[Any] = []

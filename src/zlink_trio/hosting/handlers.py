@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
 import operator
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -19,6 +20,8 @@ from zlink_trio.hosting.problems import Problems
 from zlink_trio.hosting.scopes import Scope
 from zlink_trio.hosting.signatures import Parameter, is_async, name_of, read_signature
 from zlink_trio.hosting.workers import Workers
+
+_log = logging.getLogger("zlink.services")
 
 Getter: TypeAlias = Callable[[Any], Any]
 """Takes something from the surface's own record of a call, such as its ``HttpRequest``."""
@@ -124,6 +127,8 @@ class Invoker:
                 else:
                     sources.append(self._container.argument(function, parameter))
         problems.raise_all()
+        if message is None and not inline and not isinstance(function, functools.partial):
+            self._warn_of_constants(name, signature.parameters)
 
         call = positional(function, signature.parameters)
         awaits = is_async(function)
@@ -139,6 +144,17 @@ class Invoker:
             awaits,
             invoke,
         )
+
+    def _warn_of_constants(self, name: str, parameters: Sequence[Parameter]) -> None:
+        """``limit: int = 10`` is a query parameter in other frameworks, and here never changes."""
+        for parameter in parameters:
+            if parameter.type in (str, int, float, bool) and parameter.type not in self._container:
+                _log.warning(
+                    "%s: parameter %r never gets a value from the caller; make it a field of a "
+                    "message class",
+                    name,
+                    parameter.name,
+                )
 
     def _message(self, name: str, parameters: list[Parameter]) -> Parameter | None:
         left = [

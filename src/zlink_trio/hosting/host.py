@@ -12,6 +12,7 @@ from zlink_trio.hosting.health import Health, HealthStatus
 from zlink_trio.hosting.lifecycle import HostState, Lifecycle
 from zlink_trio.hosting.metrics import Metrics
 from zlink_trio.hosting.runtime import FrameworkRuntime
+from zlink_trio.hosting.scopes import Keeper
 from zlink_trio.hosting.telemetry import Telemetry
 from zlink_trio.hosting.tree import ServiceTree, Stage
 from zlink_trio.hosting.watchdog import Watchdog
@@ -42,7 +43,8 @@ class Host:
         self.alarms = Alarms()
         self.pool = Pool(options.worker())
         self.tree = ServiceTree(lifecycle, options.shutdown_timeout, options.drain_delay)
-        self.container = Container(options.services()._recipes(), self.tree.fail)
+        keeper = Keeper(self.tree.fail, self.pool.left_running)
+        self.container = Container(options.services()._recipes(), keeper)
         self.health = self.provide(Health, health)
         self.workers = self.provide(Workers, Workers(self.pool))
         self.runtime = self.provide(FrameworkRuntime, FrameworkRuntime(lifecycle, telemetry))
@@ -51,7 +53,7 @@ class Host:
         self.provide(Metrics, telemetry.metrics)
         self.tree.add(Stage.RESOURCES, "timeouts", self.alarms)
         self.tree.add(Stage.RESOURCES, "workers", self.pool)
-        self.tree.add(Stage.RESOURCES, "services", self.container.keeper)
+        self.tree.add(Stage.RESOURCES, "services", keeper)
         if options.blocked_loop_threshold is not None:
             watchdog = Watchdog(options.blocked_loop_threshold, telemetry)
             self.tree.add(Stage.RESOURCES, "watchdog", watchdog)

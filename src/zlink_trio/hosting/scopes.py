@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from zlink_trio.contracts import InvalidOperation
+from zlink_trio.contracts import DeadlineExceeded, InvalidOperation
 from zlink_trio.contracts.errors import sole_cause
 from zlink_trio.hosting.signatures import name_of
 
@@ -40,9 +40,15 @@ def needs_entering(cls: type) -> bool:
 class Keeper:
     """Owns the tasks that hold async context managers open, and the host's own scope."""
 
-    def __init__(self, on_failure: Callable[[str, BaseException], None]) -> None:
+    def __init__(
+        self,
+        on_failure: Callable[[str, BaseException], None],
+        left_running: Callable[[], list[trio.Event]],
+    ) -> None:
         self.root = Scope(self)
         self._on_failure = on_failure
+        self._left_running = left_running
+        self._put_off: dict[Scope, BaseException] = {}
         self._nursery: trio.Nursery | None = None
         self._held: dict[_Held, None] = {}
 
@@ -54,6 +60,8 @@ class Keeper:
             finally:
                 self._nursery = None
                 # Scopes that a forced stop left open go first: they may be using the singletons.
+                for scope, error in list(self._put_off.items()):
+                    await scope.leave_all(error)
                 for held in reversed(list(self._held)):
                     if not held.vital:
                         await held.leave(RuntimeError("cancelled"))
@@ -73,6 +81,19 @@ class Keeper:
         if held.failure is not None:
             raise held.failure
         return held
+
+    def put_off(self, scope: Scope, error: BaseException) -> bool:
+        """Take over the closing of ``scope`` if a thread may still be using its services."""
+        if self._nursery is None or not (jobs := self._left_running()):
+            return False
+        self._put_off[scope] = error
+        self._nursery.start_soon(self._close_after, scope, jobs)
+        return True
+
+    async def _close_after(self, scope: Scope, jobs: list[trio.Event]) -> None:
+        for ended in jobs:
+            await ended.wait()
+        await scope.leave_all(self._put_off.pop(scope))
 
     async def _keep(self, held: _Held) -> None:
         await held.run()
@@ -113,13 +134,18 @@ class Scope:
         return self._push(manager, manager, manager.__enter__())
 
     async def aclose(self, error: BaseException | None = None) -> None:
+        """Close now; or, after an ``error``, once the worker jobs that it cut off have ended."""
+        self.closed = True
+        if not (self.exits and error is not None and self._keeper.put_off(self, error)):
+            await self.leave_all(error)
+
+    async def leave_all(self, error: BaseException | None) -> None:
         """Leave what was entered, last first, even when cancelled.
 
         Each context manager sees ``error``, or an earlier clean-up's failure, so that a transaction
         can roll back. It cannot swallow either. The first failure is raised at the end, unless
         there is an ``error`` for the caller to go on with; the others are logged.
         """
-        self.closed = True
         exits, self.exits = self.exits or [], None
         failure: BaseException | None = None
         for entered in reversed(exits):
@@ -183,6 +209,14 @@ class _Held:
         finally:
             if not self.entered and self.failure is None:
                 self.failure = InvalidOperation(f"{self.name} was stopped while it was starting")
+            elif self.entered and self._scope.cancelled_caught:
+                # It may have been a commit, so the call must not look as if it had succeeded.
+                self.failure = DeadlineExceeded(
+                    "a service's clean-up took too long",
+                    detail=f"{self.name} was cut off after {CLEAN_UP_SECONDS:g} s",
+                    may_have_run=True,
+                )
+                log.warning("%s", self.failure)
             self.settled.set()
             self._left.set()
 
@@ -197,5 +231,3 @@ class _Held:
             self._scope.cancel()
         with trio.CancelScope(shield=True):
             await self._left.wait()
-        if self.entered and self._scope.cancelled_caught:
-            log.warning("the clean-up of %s was cut off after %g s", self.name, CLEAN_UP_SECONDS)

@@ -16,7 +16,7 @@ import os
 import queue
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
 import attrs
 import outcome
@@ -28,6 +28,8 @@ from zlink_trio.hosting.signatures import name_of
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
+_Strays: TypeAlias = "dict[_Job, tuple[trio.lowlevel.Task | None, trio.Event]]"
+"""The running jobs whose caller has left, each with that caller and the event of its end."""
 
 
 @attrs.define
@@ -54,19 +56,26 @@ class WorkerOptions:
 
 
 class _Job:
-    __slots__ = ("arguments", "context", "function", "task")
+    __slots__ = ("arguments", "context", "function", "started", "strays", "task")
 
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], strays: _Strays
+    ) -> None:
+        self.started = False
+        self.strays = strays
         self.function = function
         self.arguments = arguments
         self.context = contextvars.copy_context()
         self.task: trio.lowlevel.Task | None = trio.lowlevel.current_task()
 
     def abandon(self, raise_cancel: object) -> trio.lowlevel.Abort:
-        self.task = None
+        caller, self.task = self.task, None
+        if self.started:  # Read after the line above, as the thread reads them the other way.
+            self.strays[self] = (caller, trio.Event())
         return trio.lowlevel.Abort.SUCCEEDED
 
     def call(self) -> Any:
+        self.started = True
         if self.task is None:
             return None
         result = self.context.run(self.function, *self.arguments)
@@ -85,6 +94,7 @@ class Pool:
         self._threads = 0
         self._queue: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._done: collections.deque[tuple[_Job, outcome.Outcome[Any]]] = collections.deque()
+        self._strays: _Strays = {}
         self._delivery_due = False
         self._nursery: trio.Nursery | None = None
         self._token = trio.lowlevel.current_trio_token()
@@ -100,9 +110,14 @@ class Pool:
         if self._threads < self.jobs and self._threads < options.max_threads:
             self._threads += 1
             self._nursery.start_soon(self._keep_thread)
-        job = _Job(function, arguments)
+        job = _Job(function, arguments, self._strays)
         self._queue.put(job)
         return await trio.lowlevel.wait_task_rescheduled(job.abandon)
+
+    def left_running(self) -> list[trio.Event]:
+        """The ends of the jobs that this task has stopped waiting for."""
+        task = trio.lowlevel.current_task()
+        return [ended for caller, ended in self._strays.values() if caller is task]
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         try:
@@ -146,6 +161,8 @@ class Pool:
             self.jobs -= 1
             if job.task is not None:
                 trio.lowlevel.reschedule(job.task, result)
+            elif stray := self._strays.pop(job, None):
+                stray[1].set()
 
 
 class Workers:
