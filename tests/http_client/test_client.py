@@ -10,6 +10,7 @@ import h11
 import pytest
 import trio
 import trustme
+from opentelemetry.sdk.trace import TracerProvider
 
 import zlink_trio as zl
 from tests.support.hosts import free_port, make_app, until
@@ -370,3 +371,43 @@ async def test_durable_state_is_committed_before_a_call_leaves(serve):
             await client.post("/")
     current_origin.reset(token)
     assert server.connections == 0
+
+
+@pytest.mark.parametrize("sdk", [True, False])
+async def test_a_handlers_call_continues_its_trace(serve, sdk):
+    server = await serve()
+    trace_id, parent = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+
+    async def relay(rooms: HttpClient) -> Room:
+        return await rooms.get("/room", reply=Room)
+
+    def configure(options):
+        options.services().add_singleton(HttpClient, lambda: HttpClient(server.url, timeout=30))
+        options.http().listen(0).map_get("/relay", relay)
+
+    app = make_app(configure)
+    if sdk:
+        app.monitoring().use_tracer_provider(TracerProvider(shutdown_on_exit=False))
+    else:
+        app.monitoring().set_flow_level("normal")
+    async with app.running(), HttpClient(app.get(zl.HttpRuntime).url, timeout=30) as client:
+        headers = {"traceparent": f"00-{trace_id}-{parent}-01", "tracestate": "a=b"}
+        await client.get("/relay", headers=headers)
+    sent = server.seen[0].headers
+    _, trace, span, flags = sent["traceparent"].split("-")
+    assert (trace, flags, sent["tracestate"]) == (trace_id, "01", "a=b")
+    assert (span != parent) == sdk  # With no span of ours on record, the caller stays the parent.
+
+
+@pytest.mark.parametrize("crowd", [1, 3])
+async def test_calls_cancelled_on_any_pass_of_the_loop_leave_the_pool_usable(serve, crowd):
+    server = await serve(answer(connection="close"), answer(), answer(connection="close"), answer())
+    async with HttpClient(server.url, timeout=10, max_connections=2) as client:
+        for passes in range(60):
+            async with trio.open_nursery() as nursery:
+                for _ in range(crowd):
+                    nursery.start_soon(client.get, "/")
+                for _ in range(passes):
+                    await trio.lowlevel.checkpoint()
+                nursery.cancel_scope.cancel()
+        assert await client.get("/", reply=Room) == Room("a")

@@ -88,14 +88,6 @@ def flow_of(carrier: str) -> tuple[str, str] | None:
     return (found["flow"], found["origin"]) if found and found["flow"] else None
 
 
-def trace_headers() -> dict[str, str]:
-    """The W3C headers that let an outgoing HTTP request continue this task's trace."""
-    if (flow := current_flow.get()) is None:
-        return {}
-    parent, _, _, *state = flow.carrier.split(" ", 3)
-    return {"traceparent": parent} | ({"tracestate": state[0]} if state else {})
-
-
 def pairs(fields: Mapping[str, object]) -> str:
     """``key=value`` text in which no value can pass for another field or line."""
     texts = ((key, str(value)) for key, value in fields.items() if value is not None)
@@ -260,8 +252,7 @@ class Span:
         if self._tokens is not None:
             flow_token, otel_token = self._tokens
             current_flow.reset(flow_token)
-            if otel_token is not None:
-                otel_context.detach(otel_token)
+            otel_context.detach(otel_token)
 
     def __enter__(self) -> Self:
         return self
@@ -270,10 +261,12 @@ class Span:
         self.end(error)
 
     def _enter(self) -> None:
-        recorded = self._span is not otel.INVALID_SPAN
+        # Even with no SDK, so that HTTP clients pass the trace on.
+        recorded = self._span.get_span_context().is_valid
+        current = self._span if recorded else otel.NonRecordingSpan(self.flow.span)
         self._tokens = (
             current_flow.set(self.flow),
-            otel_context.attach(otel.set_span_in_context(self._span)) if recorded else None,
+            otel_context.attach(otel.set_span_in_context(current)),
         )
 
     def _write(self, phase: str, fields: Mapping[str, object]) -> None:
