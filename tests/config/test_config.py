@@ -3,6 +3,7 @@ import decimal
 import enum
 import json
 import pathlib
+from ipaddress import IPv4Address
 from typing import Any, Literal
 
 import attrs
@@ -202,3 +203,22 @@ async def test_a_section_is_injected_and_a_bad_one_stops_the_start():
     app.config().add_section("server", Server)
     with pytest.raises(zl.ConfigurationError, match=r"server\.port: is required"):
         await app.run()
+
+
+async def test_a_section_may_use_a_type_added_to_the_codecs():
+    @attrs.frozen
+    class Network:
+        gateway: IPv4Address
+        peers: list[IPv4Address]
+
+    app = zl.App()
+    app.config().add_section("net", Network)
+    app.config().load_env("X_", {"X_NET__GATEWAY": "10.0.0.1", "X_NET__PEERS": "10.0.0.2,10.0.0.3"})
+    app.add_zlink_framework(
+        lambda options: options.codecs().add_type(IPv4Address, str, encode=str, decode=IPv4Address)
+    )
+    async with app.running():
+        first = IPv4Address("10.0.0.1")
+        assert app.get(Network) == Network(first, [first + 1, first + 2])
+    with pytest.raises(zl.ConfigurationError, match=r"setting net\.gateway \(from option"):
+        app.config().load_cli(["--net.gateway=nowhere"]).bind("net", Network)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
+from zlink_trio.codecs import Codecs
 from zlink_trio.contracts import ConfigurationError
 from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.hosting.config_binding import Setting, Texts, bind, settings_at
@@ -25,7 +26,8 @@ class Config:
     A file that cannot be read, and a value that does not fit, raise ``ConfigurationError``.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, codecs: Codecs | None = None) -> None:
+        self._codecs = codecs or Codecs()
         self._settings: list[Setting] = []
         self._sections: list[tuple[type, Callable[[], Any]]] = []
         self.environment = os.environ.get("ZLINK_ENVIRONMENT", "").strip() or "production"
@@ -87,14 +89,14 @@ class Config:
         """The value at ``key`` as a ``tp``. Without a ``default`` it must be there."""
         if default is not UNDECLARED and key not in self:
             return default
-        return bind(self._settings, key, tp, strict=False)
+        return bind(self._settings, key, self._codecs.json(tp), strict=False)
 
     def bind(self, section: str, cls: type[T], *, strict: bool = False) -> T:
         """Build ``cls`` from the keys under ``section`` (``""`` for all), reporting every mistake.
 
         A key that names no field is logged as a warning, or with ``strict`` is a mistake.
         """
-        value: T = bind(self._settings, section, cls, strict=strict)
+        value: T = bind(self._settings, section, self._codecs.json(cls), strict=strict)
         return value
 
     def add_section(self, section: str, cls: type, *, strict: bool = False) -> Self:

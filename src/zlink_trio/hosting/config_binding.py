@@ -16,7 +16,6 @@ from typing import Any
 import attrs
 
 from zlink_trio.codecs.base import Invalid
-from zlink_trio.codecs.describe import describe
 from zlink_trio.codecs.json import JsonTypeCodec, parse
 from zlink_trio.codecs.shapes import (
     Anything,
@@ -37,7 +36,7 @@ from zlink_trio.codecs.text import text_parser
 from zlink_trio.codecs.unions import branches
 from zlink_trio.contracts import ConfigurationError
 
-_log = logging.getLogger("zlink_trio.config")
+_log = logging.getLogger("zlink.config")
 
 Place = tuple[str | int, ...]
 
@@ -90,14 +89,13 @@ def _in_force(settings: Sequence[Setting]) -> Sequence[Setting]:
     return settings[max(wholes, default=0) :]
 
 
-def bind(settings: Sequence[Setting], key: str, tp: Any, *, strict: bool) -> Any:
-    """The ``tp`` at ``key``, or ``ConfigurationError`` with the key and source of each mistake."""
-    shape = describe(tp)
+def bind(settings: Sequence[Setting], key: str, codec: JsonTypeCodec[Any], *, strict: bool) -> Any:
+    """The value at ``key``, or ``ConfigurationError`` with the key and source of each mistake."""
     binder = _Binder(key, strict)
-    data = binder.merge(shape, settings_at(settings, key), ())
+    data = binder.merge(codec.shape, settings_at(settings, key), ())
     if not binder.problems:
         try:
-            return JsonTypeCodec[Any](shape).structure(data)
+            return codec.structure(data)
         except Invalid as error:
             binder.note(error.path, error.reason)
     raise ConfigurationError(*binder.problems)

@@ -24,7 +24,7 @@ class HostOptions:
         self._problems = Problems()
         self._services = Services(self._problems)
         self._codecs = Codecs()
-        self._config = Config()
+        self._config = Config(self._codecs)
         self._worker = WorkerOptions()
 
     def services(self) -> Services:
