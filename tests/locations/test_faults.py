@@ -6,6 +6,8 @@ import os
 import resource
 import signal
 import sqlite3
+import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -208,6 +210,34 @@ async def test_the_sqlite_process_outlasts_sigterm_and_is_replaced_if_killed(sql
         os.kill(worker, signal.SIGKILL)
         assert await eventually(lambda: store.read(["a"])) == [zl.Record("a", b"", version)]
     assert sqlite_processes(os.getpid()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("frozen", True), ("orig_argv", []), ("executable", "")]
+)
+async def test_a_frozen_or_embedding_program_uses_a_thread(sqlite_url, monkeypatch, name, value):
+    monkeypatch.setattr(sys, name, value, raising=False)
+    large = os.urandom(3 << 20)
+    async with opened(sqlite_url) as store:
+        version = await store.commit({}, [Put("a", large)])
+        assert await store.read(["a"]) == [zl.Record("a", large, version)]
+        assert sqlite_processes(os.getpid()) == []
+    await until(lambda: "zlink sqlite" not in [thread.name for thread in threading.enumerate()])
+
+
+async def test_the_log_of_two_busy_writers_stays_bounded_and_loses_nothing(sqlite_file):
+    async def write(store, key):
+        for turn in range(14):
+            await store.commit({}, [Put(key, bytes([turn]) * (3 << 20)), Put(f"{key}/{turn}", b"")])
+            sizes.append(os.path.getsize(f"{sqlite_file.path}-wal"))
+
+    sizes = []
+    async with opened(sqlite_file.url) as first, opened(sqlite_file.url) as second:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(write, first, "a")
+            nursery.start_soon(write, second, "b")
+        assert len(await first.scan("")) == 30
+    assert 32 << 20 <= max(sizes) < 60 << 20
 
 
 async def test_a_lock_held_by_another_program_fails_writes_only(sqlite_file):

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
+import socket
 import subprocess
 import sys
+import threading
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import trio
 
@@ -25,6 +28,9 @@ from zlink_trio.locations.batching import (
 _WORKER = Path(__file__).with_name("sqlite_worker.py")
 _PIPE_BYTES = 1 << 20
 _EXIT_TIMEOUT = 1.0
+
+_Started: TypeAlias = tuple[trio.abc.Stream, Callable[[], bool]]
+"""The way to a running worker, and whether it still lives."""
 
 
 @final
@@ -57,6 +63,9 @@ class SqliteStore(BatchingStore):
 class _Worker:
     """Our end of ``sqlite_worker.py``."""
 
+    _pipes: trio.abc.Stream
+    _alive: Callable[[], bool]
+
     def __init__(self, path: Path, create: bool, patience: float) -> None:
         self._path = path
         self._create = create
@@ -64,36 +73,16 @@ class _Worker:
 
     @property
     def usable(self) -> bool:
-        return self._process.returncode is None
+        return self._alive()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        try:
-            self._process = await trio.lowlevel.open_process(
-                [sys.executable, "-P", "-S", _WORKER],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                # Ctrl-Z and Ctrl-C go to the terminal's whole process group.
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise LinkError(f"cannot start the SQLite process: {error}") from error
-        assert self._process.stdio is not None
-        self._pipes = self._process.stdio
-        try:
-            _widen(self._pipes.send_stream, self._pipes.receive_stream)
+        start = _in_process if _can_start_python() else _in_thread
+        async with start() as (self._pipes, self._alive):
             settings = (str(self._path), self._create, self._patience, BATCH_BYTES)
             if (problem := await self._ask(settings)) is not None:
                 raise LinkError(self._explain(problem))
             task_status.started()
             await trio.sleep_forever()
-        finally:
-            with trio.CancelScope(shield=True):
-                await self._pipes.aclose()
-                with trio.move_on_after(_EXIT_TIMEOUT):
-                    await self._process.wait()
-                self._process.kill()
-                with trio.move_on_after(_EXIT_TIMEOUT):
-                    await self._process.wait()
 
     async def exchange(self, requests: list[Request]) -> list[Answer]:
         answers: list[Answer] = await self._ask(requests)
@@ -109,7 +98,7 @@ class _Worker:
         while (missing := 8 + int.from_bytes(frame[:8]) - len(frame)) > 0:
             try:
                 chunk = await self._pipes.receive_some(min(max(missing, 65536), _PIPE_BYTES))
-            except trio.ClosedResourceError:
+            except (trio.BrokenResourceError, trio.ClosedResourceError):
                 chunk = b""
             if not chunk:
                 raise LinkError("the SQLite process ended")
@@ -122,6 +111,59 @@ class _Worker:
         if not (self._create or os.path.exists(self._path)):
             return "no such file"
         return problem
+
+
+def _can_start_python() -> bool:
+    """In a frozen or embedding program, ``sys.executable`` would start that program again."""
+    standalone = sys.executable and sys.orig_argv and not getattr(sys, "frozen", False)
+    return bool(standalone) and _WORKER.is_file()
+
+
+@contextlib.asynccontextmanager
+async def _in_process() -> AsyncIterator[_Started]:
+    try:
+        process = await trio.lowlevel.open_process(
+            [sys.executable, "-P", "-S", _WORKER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # Ctrl-Z and Ctrl-C go to the terminal's whole process group.
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise LinkError(f"cannot start the SQLite process: {error}") from error
+    assert process.stdio is not None
+    try:
+        _widen(process.stdio.send_stream, process.stdio.receive_stream)
+        yield process.stdio, lambda: process.returncode is None
+    finally:
+        with trio.CancelScope(shield=True):
+            await process.stdio.aclose()
+            with trio.move_on_after(_EXIT_TIMEOUT):
+                await process.wait()
+            process.kill()
+            with trio.move_on_after(_EXIT_TIMEOUT):
+                await process.wait()
+
+
+@contextlib.asynccontextmanager
+async def _in_thread() -> AsyncIterator[_Started]:
+    from zlink_trio.locations.sqlite_worker import serve
+
+    def work() -> None:
+        with theirs, theirs.makefile("rb") as inbound:
+            serve(inbound.read, theirs.send)
+
+    ours, theirs = socket.socketpair()
+    theirs.setblocking(True)
+    thread = threading.Thread(target=work, name="zlink sqlite", daemon=True)
+    thread.start()
+    stream = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
+    try:
+        yield stream, thread.is_alive
+    finally:
+        with trio.CancelScope(shield=True):
+            await stream.aclose()
+            await trio.to_thread.run_sync(thread.join, _EXIT_TIMEOUT)
 
 
 def _widen(*pipes: Any) -> None:

@@ -5,8 +5,9 @@ long call that keeps the GIL) would stop all others from renewing their leases. 
 the lock only once it has the whole batch, and lets go before it answers, so nothing that happens to
 the host can hold it up. It ends when the host's end of its stdin closes.
 
-Each frame is an 8-byte length and that much ``marshal`` data, which passes only between two runs of
-one interpreter. ``batching.py`` describes the requests and answers.
+Each frame is an 8-byte length and that much ``marshal`` data. It is written only by the two ends of
+this private pipe, and holds only numbers, text and bytes: what callers store is never unmarshalled.
+``batching.py`` describes the requests and answers.
 """
 
 from __future__ import annotations
@@ -55,6 +56,8 @@ _PURGE = (
 # one, recovery may yet find it in the log.
 _NOT_WRITTEN = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 _BRIEF_PATIENCE = 0.25
+# Rare checkpoints copy an index page once for many changes, which a large store needs.
+_LOG_BYTES = 32 << 20
 
 
 class Database:
@@ -106,19 +109,22 @@ class Database:
 
     def _open(self) -> None:
         self._file: object = None
-        uri = f"file://{quote(os.fsencode(self._path))}?mode={'rwc' if self._create else 'rw'}"
-        self._db = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None)
+        self._db = self._connect("rwc" if self._create else "rw")
+        self._log = os.path.realpath(self._path) + "-wal"
         self._patiently(self._set_up, self._patience)
         self._file = _identity(self._path)
+
+    def _connect(self, mode: str) -> sqlite3.Connection:
+        uri = f"file://{quote(os.fsencode(self._path))}?mode={mode}"
+        return sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None)
 
     def _set_up(self) -> None:
         run = self._db.execute
         run("PRAGMA synchronous = FULL")
         run("PRAGMA fullfsync = ON")
         run("PRAGMA cache_size = -32768")
-        # Rarer checkpoints copy an index page once for many changes, which a large store needs.
-        run("PRAGMA wal_autocheckpoint = 8000")
-        run("PRAGMA journal_size_limit = 67108864")
+        run("PRAGMA wal_autocheckpoint = 0")
+        run(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
         ready = run("SELECT 1 FROM sqlite_master WHERE name = 'zlink_version'").fetchall()
         if not (ready or self._create):
             raise sqlite3.DatabaseError("the file holds no zlink-trio store")
@@ -144,7 +150,22 @@ class Database:
                     raise
             time.sleep(0.0003 if waited < 0.5 else 0.002)
 
+    def _checkpoint_if_due(self) -> None:
+        """Copy a full log into the file, with every writer kept out.
+
+        Before 3.51.3, SQLite can lose commits when a checkpoint overlaps another process's write
+        (its "WAL-reset bug"). Its automatic checkpoints run without the write lock.
+        """
+        with contextlib.suppress(OSError):
+            if os.stat(self._log).st_size > _LOG_BYTES:
+                with contextlib.closing(self._connect("rw")) as guard:
+                    guard.execute("BEGIN IMMEDIATE")
+                    with contextlib.suppress(sqlite3.OperationalError):  # The log keeps it all.
+                        self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
     def _transact(self, requests: list[Request], writes: bool) -> list[Answer]:
+        if writes:
+            self._checkpoint_if_due()
         run = self._db.execute
         run("BEGIN IMMEDIATE" if writes else "BEGIN")
         micros = time.time_ns() // 1000
@@ -226,33 +247,32 @@ def _identity(path: str) -> object:
     return status.st_dev, status.st_ino
 
 
-def _receive() -> Any:
-    size = int.from_bytes(sys.stdin.buffer.read(8))
-    return marshal.loads(sys.stdin.buffer.read(size))
+def serve(read: Callable[[int], bytes], write: Callable[[memoryview], int]) -> None:
+    """Answer one host until it closes its end."""
 
+    def receive() -> Any:
+        return marshal.loads(read(int.from_bytes(read(8))))
 
-def _send(message: Any) -> None:
-    data = marshal.dumps(message)
-    frame = memoryview(len(data).to_bytes(8) + data)
-    while frame:
-        frame = frame[os.write(1, frame) :]
+    def send(message: Any) -> None:
+        data = marshal.dumps(message)
+        frame = memoryview(len(data).to_bytes(8) + data)
+        while frame:
+            frame = frame[write(frame) :]
 
-
-def _main() -> None:
-    # A supervisor may signal every process of the service, and the host needs us for its drain.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, ConnectionError):
         try:
-            database = Database(*_receive())
+            database = Database(*receive())
         except sqlite3.Error as error:
-            _send(str(error))
+            send(str(error))
             return
         with contextlib.closing(database):
-            _send(None)
+            send(None)
             while True:
-                _send(database.answer(_receive()))
+                send(database.answer(receive()))
 
 
 if __name__ == "__main__":
-    _main()
+    # A supervisor may signal every process of the service, and the host needs us for its drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    serve(sys.stdin.buffer.read, lambda frame: os.write(1, frame))
