@@ -78,14 +78,58 @@ def test_a_base_that_registers_its_subclasses_sees_no_others():
 
 @pytest.mark.parametrize("enabled", [True, False])
 def test_a_large_message_leaves_the_collector_as_it_was(enabled):
+    thresholds = gc.get_threshold()
     (gc.enable if enabled else gc.disable)()
     try:
         assert decode(list[int], str([1] * 50_000)) == [1] * 50_000
         with pytest.raises(zl.ProtocolError, match=r"\[50000\]: expected int"):
             decode(list[int], str([1] * 50_000 + [1.5]))
-        assert gc.isenabled() == enabled
+        assert (gc.isenabled(), gc.get_threshold()) == (enabled, thresholds)
     finally:
         gc.enable()
+
+
+def test_what_the_application_does_to_the_collector_during_a_decode_stands():
+    def decode_while(action):
+        @attrs.frozen
+        class Large:
+            text: str = attrs.field(validator=lambda *_: action())
+
+        decode(Large, f'{{"text":"{"x" * 50_000}"}}')
+
+    thresholds, saved = gc.get_threshold(), []
+    try:
+        decode_while(lambda: saved.extend((gc.isenabled(), gc.get_threshold()[0])))
+        assert saved[0]
+        gc.set_threshold(saved[1])
+        decode_while(gc.disable)
+        assert (gc.isenabled(), gc.get_threshold()) == (False, thresholds)
+        decode_while(lambda: gc.set_threshold(12_345))
+        assert gc.get_threshold()[0] == 12_345
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.enable()
+
+
+@pytest.mark.parametrize("content_type", ["application/json", "application/x-msgpack"])
+def test_a_client_cannot_set_a_field_that_the_constructor_does_not_take(content_type):
+    @attrs.define
+    class User:
+        name: str
+        admin: bool = attrs.field(init=False, default=False)
+
+    codecs, user = zl.Codecs().add_msgpack(), User("eve")
+    user.admin = True
+    payload = codecs.for_content(list[User], content_type).encode([user])
+    assert codecs.for_content(list[User], content_type).decode(payload) == [user]
+    assert codecs.from_clients.for_content(list[User], content_type).decode(payload) == [
+        User("eve")
+    ]
+
+
+def test_text_in_another_encoding_is_named_as_such():
+    with pytest.raises(zl.ProtocolError, match="the text is not UTF-8"):
+        zl.Codecs().json(str).decode('"café"'.encode("latin-1"))
 
 
 def test_a_frozen_instance_keeps_weak_references_and_cached_properties():

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import sys
 from types import ModuleType
 from typing import Any
 
 from zlink_trio.codecs.base import MSGPACK, PROTOBUF, RAW, Codec, Invalid, TypeCodec
+from zlink_trio.codecs.collector import LARGE, held_back, is_held
 from zlink_trio.codecs.fields import type_name
-from zlink_trio.codecs.json import LARGE, depth_checked, encoder, uncollected
+from zlink_trio.codecs.json import depth_checked, encoder
 from zlink_trio.codecs.reading import Reader
 from zlink_trio.codecs.shapes import Shape
 from zlink_trio.contracts.errors import ConfigurationError, FrameworkError
@@ -35,15 +35,15 @@ def _raw(value: bytes) -> bytes:
 RAW_CODEC: TypeCodec[bytes] = TypeCodec(RAW, _raw, bytes)
 
 
-def msgpack_codec(shape: Shape) -> TypeCodec[Any]:
+def msgpack_codec(shape: Shape, *, trusting: bool) -> TypeCodec[Any]:
     """The same data and rules as JSON, with bytes as they are."""
     msgpack = import_extra("msgpack", "msgpack")
-    read = depth_checked(Reader(exclusive=False).build(shape))
+    read = depth_checked(Reader(exclusive=False, trusting=trusting).build(shape))
     unpack = msgpack.unpackb
 
     def decode(payload: bytes) -> Any:
-        if len(payload) > LARGE and gc.isenabled():
-            return uncollected(decode, payload)
+        if len(payload) > LARGE and not is_held():
+            return held_back(decode, payload)
         try:
             data = unpack(payload)
         except (ValueError, OverflowError, msgpack.UnpackException) as error:

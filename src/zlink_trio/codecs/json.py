@@ -12,20 +12,16 @@ import orjson
 
 from zlink_trio.codecs.base import JSON, Invalid, T, TypeCodec
 from zlink_trio.codecs.checks import TOO_DEEP, unwritable
+from zlink_trio.codecs.collector import LARGE as LARGE
+from zlink_trio.codecs.collector import held_back, is_held
 from zlink_trio.codecs.reading import Reader
 from zlink_trio.codecs.shapes import NoneType, Plain, Shape
 from zlink_trio.codecs.writing import Writer
-
-LARGE = 32 * 1024
 
 _REFUSALS = (TypeError, ValueError, OverflowError)
 
 
 def uncollected(decode: Callable[[Any], T], message: Any) -> T:
-    """Decode a ``LARGE`` message with the cycle collector paused.
-
-    Decoding makes no cycles, and the collector would spend a third of the time looking for them.
-    """
     gc.disable()
     try:
         return decode(message)
@@ -36,15 +32,15 @@ def uncollected(decode: Callable[[Any], T], message: Any) -> T:
 class JsonTypeCodec(TypeCodec[T]):
     """One type as JSON, with the halfway point exposed: plain data of dicts, lists and scalars."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, *, trusting: bool = True) -> None:
         self.shape = shape
-        read = self._read = Reader(exclusive=True).build(shape)
+        read = self._read = Reader(exclusive=True, trusting=trusting).build(shape)
         loads = orjson.loads
         may_be_empty = isinstance(shape, Plain) and shape.cls is NoneType
 
         def decode(payload: bytes) -> Any:
-            if len(payload) > LARGE and gc.isenabled():
-                return uncollected(decode, payload)
+            if len(payload) > LARGE and not is_held():
+                return held_back(decode, payload)
             try:
                 data = loads(payload)
             except orjson.JSONDecodeError:
@@ -80,6 +76,8 @@ def parse(payload: bytes) -> Any:
     try:
         return orjson.loads(bytes(payload).removeprefix(BOM_UTF8))
     except orjson.JSONDecodeError as error:
+        if "not valid UTF-8" in error.msg:
+            raise Invalid("invalid JSON: the text is not UTF-8") from None
         raise Invalid(
             f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
         ) from None

@@ -32,7 +32,14 @@ def _can_collide(shape: Shape) -> bool:
 
 
 class Reader(Generator):
-    """``exclusive`` data is fresh from the JSON parser: nobody else holds it, and it has no NaN."""
+    """``exclusive`` data is fresh from the JSON parser: nobody else holds it, and it has no NaN.
+
+    Only a ``trusting`` reader lets the data set a field that the constructor does not take.
+    """
+
+    def __init__(self, *, exclusive: bool, trusting: bool = True) -> None:
+        super().__init__(exclusive=exclusive)
+        self._trusting = trusting
 
     def inline(self, shape: Shape, value: str, path: Path) -> str:
         match shape:
@@ -147,7 +154,7 @@ class Reader(Generator):
             return result
         result = self._construct(shape, arguments, path)
         for field, inner in shape.fields:
-            if not field.parameter:
+            if self._trusting and not field.parameter:
                 key = field.wire_name
                 with self.block(f"if {key!r} in {value}"):
                     item = self.emit(inner, self.assign(f"{value}[{key!r}]"), (*path, repr(key)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable
 from typing import Any, Self
@@ -26,9 +27,15 @@ class Codecs:
         self._added: dict[str, Codec] = {PROTOBUF: ProtobufCodec()}
         self._reads_msgpack = False
         self._sends_msgpack: Callable[[Any], bool] = lambda tp: False
+        self._trusting = True
+        self._changed()
+
+    def _changed(self) -> Self:
+        self._for_clients: Codecs | None = None
         self._defaults: dict[Any, TypeCodec[Any]] = {}
         self._by_content: dict[tuple[Any, str], TypeCodec[Any] | None] = {}
         self._json: dict[Any, JsonTypeCodec[Any]] = {}
+        return self
 
     def add(self, codec: Codec) -> Self:
         """Send the types that ``codec`` supports in its format. The last one added wins."""
@@ -70,10 +77,13 @@ class Codecs:
         )
         return self._changed()
 
-    def _changed(self) -> Self:
-        for cache in (self._defaults, self._by_content, self._json):
-            cache.clear()
-        return self
+    @property
+    def from_clients(self) -> Codecs:
+        """The same formats for what clients send, which cannot set an ``init=False`` field."""
+        if self._for_clients is None:
+            self._for_clients = copy.copy(self)._changed()
+            self._for_clients._trusting = False
+        return self._for_clients
 
     def json(self, tp: Any) -> JsonTypeCodec[Any]:
         """``tp`` as JSON, or ``ConfigurationError`` naming the field that cannot be."""
@@ -81,7 +91,8 @@ class Codecs:
             return self._json[tp]
         except KeyError:
             pass
-        return self._json.setdefault(tp, JsonTypeCodec(describe(tp, self._conversions)))
+        shape = describe(tp, self._conversions)
+        return self._json.setdefault(tp, JsonTypeCodec(shape, trusting=self._trusting))
 
     def for_type(self, tp: Any) -> TypeCodec[Any]:
         """The codec that ``tp`` is sent with, or ``ConfigurationError`` if there is none."""
@@ -120,7 +131,8 @@ class Codecs:
         return self._msgpack(tp) if self._sends_msgpack(tp) else self.json(tp)
 
     def _msgpack(self, tp: Any) -> TypeCodec[Any]:
-        return msgpack_codec(describe(tp, self._conversions | {bytes: NATIVE_BYTES}))
+        shape = describe(tp, self._conversions | {bytes: NATIVE_BYTES})
+        return msgpack_codec(shape, trusting=self._trusting)
 
     def _find(self, tp: Any, content_type: str) -> TypeCodec[Any] | None:
         # Only known media types are cached, so a peer cannot grow the cache by inventing them.
