@@ -22,7 +22,7 @@ def test_faults_leave_one_owner_and_every_durable_write(seed):
 
 
 def run_until_caught(faults):
-    for seed in range(20):
+    for seed in range(80):
         simulate(seed, faults=faults)
 
 

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import uuid
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from zlink_trio.contracts import DataLost, FrameworkError, TypeMismatch, Unavailable
+import trio
+
+from zlink_trio.contracts import (
+    CapacityExceeded,
+    DataLost,
+    DeadlineExceeded,
+    FrameworkError,
+    TypeMismatch,
+    Unavailable,
+)
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.hosting.handlers import failure_of
 from zlink_trio.hosting.signatures import name_of
@@ -28,6 +39,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("zlink.objects")
 
+START_SECONDS = 60.0
+MAX_STARTING = 16384
 _MAX_READERS = 12  # Nodes that are tried for one stored state.
 
 
@@ -53,6 +66,10 @@ def begin(objects: Objects, letter: Letter, stay: str) -> bool:
     if not objects.fence.is_open and letter.reply_to is not None:
         letter.fail(Unavailable(f"{label(letter.key)} cannot start until the store is back"))
         return True
+    if placement.starting >= MAX_STARTING and letter.reply_to is not None:
+        letter.fail(CapacityExceeded(f"{MAX_STARTING} objects are starting on the node already"))
+        return True
+    placement.starting += 1
     cell = new_cell(objects, blueprint, letter.key, stay)
     cell.starting = True
     objects.spawn(_activate, occupy(cell, letter.args.get("chain", "")), letter)
@@ -74,6 +91,17 @@ async def open_entry(objects: Objects, blueprint: Blueprint) -> SpotCell:
     cell.live = True
     turn.end()
     return cell
+
+
+@contextlib.contextmanager
+def time_to_start(cell: Cell) -> Iterator[None]:
+    """Cut off a constructor or callback that hangs, since it holds the object's id."""
+    with trio.move_on_after(START_SECONDS):
+        yield
+        return
+    message = f"{label(cell.key)} did not start within {START_SECONDS:g} s"
+    log.error("%s", message)
+    raise DeadlineExceeded(message, may_have_run=True)
 
 
 def read_image(cell: Cell, image: bytes) -> tuple[dict[str, Any], Any]:
@@ -148,11 +176,12 @@ async def _activate(turn: Turn, trigger: Letter) -> None:
             objects.meters.activated(cell, "conflict", began)
             return
         await objects.fence.wait_open()
-        await construct(cell, state)
-        if image is None:
-            reply = await _create(turn, trigger)
-        else:
-            await _resume(cell, image.value, header)
+        with time_to_start(cell):
+            await construct(cell, state)
+            if image is None:
+                reply = await _create(turn, trigger)
+            else:
+                await _resume(cell, image.value, header)
         await turn.commit()
     except FrameworkError as error:
         objects.meters.activated(cell, error.kind.name, began)
@@ -161,6 +190,8 @@ async def _activate(turn: Turn, trigger: Letter) -> None:
         if not retry:
             trigger.fail(error)
         return
+    finally:
+        objects.placement.starting -= 1
     objects.meters.activated(cell, "ready", began)
     cell.starting, cell.live = False, True
     if isinstance(cell, ActorCell):

@@ -51,7 +51,8 @@ class Arrival:
         try:
             await self._let_things_settle()
             self._make_room()
-            await self._build()
+            with activation.time_to_start(self._turns[0].cell):
+                await self._build()
             cells = [turn.cell for turn in self._turns]
             tokens = [entry["token"] for entry in self._entries]
             if not await self._objects.claims.take_over(cells, tokens):
@@ -72,7 +73,8 @@ class Arrival:
             cell = ActorCell(self._objects, blueprint, entry["key"], entry["stay"])
             cell.gone = True
             self._turns.append(Turn(cell, cell.turns, self._parcel["chain"]))
-            await self._build()
+            with activation.time_to_start(self._turns[0].cell):
+                await self._build()
         except Exception as error:
             reply_to.fail(failure_of(error, log, "a move").copy(may_have_run=False))
         else:

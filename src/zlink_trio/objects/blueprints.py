@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import logging
 import operator
 import types
@@ -134,6 +135,15 @@ _CALLBACKS: Final[dict[str, tuple[Mapping[Any, Getter], bool]]] = {
     "on_actor_disconnected": (_ABOUT_ACTOR, False),
     "on_actor_reconnected": (_ABOUT_ACTOR, False),
 }
+_OTHER_NAMES: Final = {
+    "on_init": "on_initialize",
+    "on_close": "on_closing",
+    "on_join": "on_actor_join",
+    "on_joined": "on_actor_joined",
+    "on_leave": "on_actor_left",
+    "on_actor_leave": "on_actor_left",
+    "on_disconnect_actor": "on_actor_disconnected",
+}
 _CALLED_ON: Final = {
     USER: _CALLBACKS.keys() - {"on_create_actor"},
     INSTANCE: {"on_initialize", "on_closing"},
@@ -178,6 +188,7 @@ class Blueprint:
         for name in _CALLBACKS:
             with problems.collect():
                 self._compile_callback(name)
+        self._check_spelling(problems)
         self._compile_handlers(problems)
         if self.kind != ACTOR_KIND:
             self._compile_actor_handlers(actors, problems)
@@ -219,6 +230,19 @@ class Blueprint:
                 + ", ".join(sorted(_CALLED_ON[self.kind]))
             )
         self.callbacks[name] = self._callback(function, *_CALLBACKS[name])
+
+    def _check_spelling(self, problems: Problems) -> None:
+        cls = self.factory.cls
+        for name in dir(cls):
+            if name in _CALLBACKS or hasattr(getattr(cls, name, None), "__zlink_marks__"):
+                continue
+            near = difflib.get_close_matches(name, _CALLBACKS, 1, 0.9)
+            meant = _OTHER_NAMES.get(name) or next(iter(near), None)
+            if meant is not None and meant in _CALLED_ON[self.kind]:
+                problems.add(
+                    f"{name_of(cls)}.{name} is no callback: name it {meant}, or, if it is a "
+                    "method of your own, something less alike"
+                )
 
     def _callback(
         self, function: Callable[..., Any], given: Mapping[Any, Getter], answers: bool

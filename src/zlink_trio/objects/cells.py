@@ -189,7 +189,7 @@ class Cell(Alarm):
 
     def verify(self, image: bytes) -> None:
         if self.blueprint.state is not None:
-            self.blueprint.state.verify(self.key, image.partition(b"\n")[2])
+            self.blueprint.state.verify(self.key, image)
 
     def roll_back(self) -> None:
         """Return to ``image``, if the state is no longer that."""

@@ -49,6 +49,7 @@ class Placement:
         self._started = time.time()
         self._seen_types: set[str] = set()
         self.counts = {(mesh, space): 0 for mesh in capacities for space in (SPOT, ACTOR)}
+        self.starting = 0
         self.willing = OPEN
         self.closed_for_good = False
         objects.links.on_loss.append(lambda link: self._seen_types.update(_types(link)))

@@ -1,7 +1,9 @@
 """The tasks that run turns.
 
 Most turns never suspend, so one task can serve many queues in a row. Another always stands by: if
-the first suspends inside a turn, each queue still waiting gets a task of its own.
+the first suspends inside a turn, each queue still waiting gets a task of its own. A runner
+ends once its context holds more than the current turn, so that no turn sees a context variable
+that an earlier one left set.
 """
 
 from __future__ import annotations
@@ -9,10 +11,12 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Iterator
+from contextvars import Context
 from typing import TYPE_CHECKING, Final
 
 import trio
 
+from zlink_trio.contracts.origin import current_origin
 from zlink_trio.objects.turns import Grant, Turns
 
 if TYPE_CHECKING:
@@ -72,6 +76,8 @@ class Scheduler:
         objects = self._objects
         now, ready = objects.alarms.now, self._ready
         task = trio.lowlevel.current_task()
+        context = task.context
+        current_origin.set(None)
 
         def stop_idling(raise_cancel: object) -> trio.lowlevel.Abort:
             self._idle.remove(task)
@@ -84,22 +90,22 @@ class Scheduler:
             time = now()
             pass_end = time + _PASS_SECONDS
             for _ in range(len(ready)):
-                if not ready or time > pass_end:
+                if not ready or time > pass_end or len(context) > 1:
                     break
                 turns = ready.popleft()
                 if ready and not self._coming:
                     self._call_runner()
                 self._inside_turn = True
-                time = await self._serve(turns, time)
+                time = await self._serve(turns, time, context)
                 self._inside_turn = False
             if ready and not self._coming:
                 self._call_runner()
-            if len(self._idle) >= _MAX_IDLE_RUNNERS:
+            if len(self._idle) >= _MAX_IDLE_RUNNERS or len(context) > 1:
                 return
             self._idle.append(task)
             await trio.lowlevel.wait_task_rescheduled(stop_idling)
 
-    async def _serve(self, turns: Turns, time: float) -> float:
+    async def _serve(self, turns: Turns, time: float, context: Context) -> float:
         """Run the jobs of one queue for a slice of time. Gives the time afterwards."""
         now, fence = self._objects.alarms.now, self._objects.fence
         slice_end = time + _SLICE_SECONDS
@@ -119,7 +125,7 @@ class Scheduler:
             time = job.ran_until = now()
             if not kept:
                 return time
-            if time > slice_end:
+            if time > slice_end or len(context) > 1:
                 break
         self.wake(turns)
         return time

@@ -9,7 +9,9 @@ from typing import Any
 import orjson
 
 from zlink_trio.codecs import Codecs
+from zlink_trio.codecs.construction import can_assemble
 from zlink_trio.codecs.fields import fields_of, has_fields
+from zlink_trio.codecs.shapes import Choice, Entries, Items, OneOf, Plain, Record, Shape, present
 from zlink_trio.contracts import (
     CapacityExceeded,
     ConfigurationError,
@@ -64,6 +66,7 @@ class StateFormat:
         self._codecs = codecs
         self._codec = codecs.json(state)
         self._max_bytes = max_bytes
+        self._always_reads_back = _is_inert(self._codec.shape, ())
 
     def read(self, key: str, version: int, text: bytes) -> tuple[Any, Strays | None]:
         """Build state from stored or moved JSON, or raise ``DataLost``."""
@@ -103,12 +106,34 @@ class StateFormat:
             )
         return text
 
-    def verify(self, key: str, text: bytes) -> None:
-        """Make sure that what ``write`` gave reads back: a constructor may refuse it."""
+    def verify(self, key: str, image: bytes) -> None:
+        """Make sure that an image reads back, where the application's own code might refuse it."""
+        if self._always_reads_back:
+            return
         try:
-            self._codec.decode(text)
+            self._codec.decode(image.partition(b"\n")[2])
         except Exception as error:
             raise _unsavable(key, error) from error
+
+
+def _is_inert(shape: Shape, outer: tuple[Shape, ...]) -> bool:
+    """Whether reading checks no more than writing did: it runs no user code, at a fixed depth."""
+    match shape:
+        case Plain() | Choice():
+            return True
+        case Items():
+            return _is_inert(shape.item, outer)
+        case Entries():
+            return isinstance(shape.key, Plain) and _is_inert(shape.value, outer)
+        case OneOf():
+            return present(shape) is not shape and _is_inert(present(shape), outer)
+        case Record() if shape not in outer and can_assemble(shape):
+            return all(
+                not (field.attribute and field.attribute.validator)
+                and _is_inert(inner, (*outer, shape))
+                for field, inner in shape.fields
+            )
+    return False
 
 
 def _unsavable(key: str, error: Exception) -> InternalFailure:
