@@ -67,6 +67,8 @@ class World:
             mesh = options.add_route_mesh("m").listen().set_routing_id(name)
             room = {"cls": Room, "durable": durable} | factories.get("room", {})
             player = {"cls": Player, "durable": durable} | factories.get("player", {})
+            mesh.channel("news").client()
+            options.http().listen("http://127.0.0.1:0").map_post("/run", _run_route)
             mesh.add_entry_spot(Lobby)
             mesh.add_spot_factory("room", **room)
             mesh.add_actor_factory("player", **player)
@@ -167,8 +169,9 @@ class World:
 
 
 class Scripted:
-    def __init__(self, world: World, spots: zl.SpotClient):
+    def __init__(self, world: World, spots: zl.SpotClient, channels: zl.ChannelClient):
         self.world = world
+        self.channels = channels
         self.spots = spots
 
     @zl.handler
@@ -257,8 +260,17 @@ class Door(zl.Session):
         await self.context.bind((await self._actors.get_or_create("player", request.name)).ref)
 
 
+async def _run_route(request: Run, world: World, spots: zl.SpotClient) -> None:
+    await _call(world.scripts[request.script], spots)
+
+
+async def _hear_news(news: Noted, world: World) -> None:
+    world.events.append(("news", news.item))
+
+
 def _gateway(options):
-    options.add_route_mesh("m").listen().set_routing_id("gateway")
+    mesh = options.add_route_mesh("m").listen().set_routing_id("gateway")
+    mesh.channel("news").server().add_handler(_hear_news)
     options.add_stream_node("edge").listen("tcp://127.0.0.1:0").session(Door)
 
 

@@ -114,12 +114,16 @@ async def _send(room):
     await room.spots.send("other", Note(0))
 
 
+async def _send_to_channel(room):
+    await room.channels.send("news", Noted(0))
+
+
 async def _release(room):
     async with room.context.release_turn():
         pass
 
 
-@pytest.mark.parametrize("point", [_commit, _request, _send, _release])
+@pytest.mark.parametrize("point", [_commit, _request, _send, _send_to_channel, _release])
 async def test_a_failed_turn_goes_back_to_its_last_commit_point(point, autojump_clock):
     async def turn(room):
         room.note(Note(2))

@@ -147,6 +147,25 @@ async def test_a_node_serves_through_its_drain_delay_but_takes_no_moves(autojump
         assert await world.node("r") == "other"
 
 
+@pytest.mark.parametrize("seconds", [3, 15])
+async def test_http_requests_get_their_share_of_the_stop_before_rooms_move(seconds, autojump_clock):
+    async def route(spots):
+        old.get(zl.FrameworkRuntime).request_shutdown()
+        await trio.sleep(seconds)
+        await spots.request("r", Note(1))
+
+    async with open_world() as world:
+        old = await world.host("old")
+        await world.room("r")
+        await world.host("new")
+        began, moved = trio.current_time(), []
+        world.hooks["initialize"] = lambda room: moved.append(trio.current_time() - began)
+        assert (await old.http.post("/run", world.letter(route))).status == 204
+        assert not (await old.stop()).forced
+        assert moved == [pytest.approx(min(seconds, 0.4 * 25), abs=0.1)]
+        assert await world.items("r") == [1]
+
+
 async def test_a_request_under_way_is_answered(autojump_clock):
     async def slow(room):
         old.get(zl.FrameworkRuntime).request_shutdown()
