@@ -40,6 +40,10 @@ class _Queued(Waiter):
         super().clear()
         self._queue.pop(self, None)
 
+    def _settle(self, answer: tuple[bytes, bytes] | FrameworkError) -> None:
+        self.clear()  # A plain waiter skips this once its alarm has rung, or if it has none.
+        super()._settle(answer)
+
     def ring(self) -> None:
         self.fail(_no_room())
 
