@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -11,7 +10,8 @@ import orjson
 
 from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.base import Invalid, shortened
-from zlink_trio.codecs.json import LARGE, parse, uncollected
+from zlink_trio.codecs.collector import LARGE, held_back, is_held
+from zlink_trio.codecs.json import parse
 from zlink_trio.codecs.shapes import Record
 from zlink_trio.codecs.text import Parser, text_parser
 from zlink_trio.contracts import ConfigurationError, ProtocolError
@@ -50,7 +50,7 @@ def compile_binding(handler: Handler, names: Sequence[str], codecs: Codecs, free
         return lambda request: None
     if message is bytes:
         return lambda request: request.body
-    codec = codecs.json(message)
+    codec = codecs.from_clients.json(message)
     if not isinstance(shape, Record):
         return _whole_body(codec.decode)
     return _merged(codec.adopt, from_path, by_key)
@@ -77,8 +77,8 @@ def _merged(
 
     def bind(request: HttpRequest) -> Any:
         if body := request.body:
-            if len(body) > LARGE and gc.isenabled():
-                return uncollected(bind, request)
+            if len(body) > LARGE and not is_held():
+                return held_back(bind, request)
             if request._fields.get(b"content-type") != b"application/json":
                 _check_content_type(request)
             try:
