@@ -76,13 +76,13 @@ def configure(options):
 
 
 @pytest.fixture
-async def ask(autojump_clock):
+async def ask():
     async with cluster(configure, nodes=1) as running:
         spots = running.get(zl.SpotClient)
         yield lambda id, message, **more: spots.request(id, message, activate="box", **more)
 
 
-async def test_a_context_variable_left_set_reaches_no_later_turn(ask):
+async def test_a_context_variable_left_set_reaches_no_later_turn(ask, autojump_clock):
     seen = []
 
     async def call(number):
@@ -94,7 +94,7 @@ async def test_a_context_variable_left_set_reaches_no_later_turn(ask):
     assert seen == ["nobody"] * 30
 
 
-async def test_a_local_call_shares_nothing_that_can_change(ask):
+async def test_a_local_call_shares_nothing_that_can_change(ask, autojump_clock):
     request = Keep([1])
     reply = await ask("a", request)
     reply.append(9)
@@ -103,23 +103,14 @@ async def test_a_local_call_shares_nothing_that_can_change(ask):
     assert await ask("a", Scale(2)) == "float"
 
 
-async def test_state_that_its_own_class_would_refuse_fails_the_turn(ask):
+async def test_state_that_its_own_class_would_refuse_fails_the_turn(ask, autojump_clock):
     assert await ask("a", Set(2)) == 2
     with pytest.raises(zl.InternalFailure, match="cannot be saved"):
         await ask("a", Set(3))
     assert await ask("a", Set()) == 2
 
 
-async def test_a_start_that_hangs_frees_the_id(ask):
+async def test_a_start_that_hangs_frees_the_id(ask, autojump_clock):
     for _ in range(2):
         with pytest.raises(zl.DeadlineExceeded, match="did not start within 60 s"):
             await ask("hangs", Set(), timeout=100)
-
-
-@pytest.mark.parametrize("name", ["on_actor_leave", "on_initialise", "on_actor_disconected"])
-async def test_a_misspelt_callback_stops_the_start(name):
-    room = type("Room", (zl.Spot,), {name: lambda self: None})
-    app = zl.App()
-    app.add_zlink_framework(lambda o: o.add_route_mesh("m").add_spot_factory("room", room))
-    with pytest.raises(zl.ConfigurationError, match=f"Room.{name} is no callback: name it on_"):
-        await app.run()

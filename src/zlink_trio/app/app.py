@@ -124,6 +124,7 @@ class App:
 
         A failed start raises its cause, with nothing left open.
         """
+        _require_trio()
         try:
             with stopping_on_signals(self._lifecycle.request_stop, self._force):
                 await self._serve(task_status, owns_process=True)
@@ -138,6 +139,7 @@ class App:
 
         If a hosted service fails, the host stops, the block is cancelled and the error is raised.
         """
+        _require_trio()
 
         async def serve(task_status: trio.TaskStatus[None]) -> None:
             await self._serve(task_status, owns_process=False)
@@ -253,6 +255,11 @@ class App:
     def _force(self) -> None:
         if self._host is not None:
             self._host.tree.force()
+
+
+def _require_trio() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError("a host runs on trio, not asyncio: call trio.run(app.run)")
 
 
 def _shorten(error: Exception) -> None:

@@ -22,7 +22,7 @@ from zlink_trio.contracts import (
     Request,
     packet_name,
 )
-from zlink_trio.contracts.messages import UNDECLARED, reply_type
+from zlink_trio.contracts.messages import UNDECLARED, no_reply_declared, reply_type
 from zlink_trio.wire import REQUEST, SEND, CloseReason, codec_of, encode_frame
 
 T = TypeVar("T")
@@ -128,7 +128,7 @@ class Connector:
         """
         plan = self._plan(type(message), content_type)
         if reply is UNDECLARED and (reply := plan.reply) is UNDECLARED:
-            raise TypeError(f"{plan.name} declares no reply: inherit zl.Request[T], or pass reply=")
+            raise no_reply_declared(message)
         name = name or plan.name
         self._sequence = sequence = self._sequence + 1
         frame = encode_frame(

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import difflib
+import logging
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar, overload
 
 import attrs
+
+log = logging.getLogger("zlink.hosting")
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Mark = TypeVar("Mark")
@@ -33,6 +37,16 @@ def marked(cls: type, kind: type[Mark]) -> Iterator[tuple[Callable[..., Any], Ma
             if marks and name not in seen:
                 seen.add(name)
                 yield from ((getattr(cls, name), m) for m in marks if isinstance(m, kind))
+
+
+def warn_of_misspelt_callbacks(cls: type, callbacks: Collection[str]) -> None:
+    """Callbacks are found by name, so nothing else would notice an ``on_actor_leave``."""
+    for name in dir(cls):
+        if not name.startswith("on_") or name in callbacks:
+            continue
+        close = difflib.get_close_matches(name, callbacks, n=1, cutoff=0.8)
+        if close and not hasattr(getattr(cls, name), "__zlink_marks__"):
+            log.warning("%s.%s is no callback; is it meant to be %s?", cls.__name__, name, *close)
 
 
 @overload

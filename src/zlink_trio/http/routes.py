@@ -136,7 +136,7 @@ def split_template(path: str) -> tuple[list[str | None], tuple[str, ...]]:
             if found[1] in names:
                 raise ConfigurationError(f"{segment} appears twice; rename one")
             names.append(found[1])
-        elif "{" in segment or "}" in segment:
+        elif any(bracket in segment for bracket in "{}<>"):
             raise ConfigurationError(
                 f"{segment!r} is no placeholder; write a name in braces as a whole segment"
             )
@@ -160,6 +160,11 @@ def compile_route(spec: RouteSpec, host: Host) -> tuple[Route, HttpRoute]:
         raise ConfigurationError(
             f"{handler.name} takes only the raw request but returns {name_of(reply)}; return a "
             "zl.HttpResponse, or take a message too"
+        )
+    if spec.method == "GET" and handler.message_type in (str, int, float, bool):
+        raise ConfigurationError(
+            f"{handler.name} takes a bare {name_of(handler.message_type)}, which would be the body "
+            "of a GET; take an attrs class or a dataclass, whose fields the path and query fill"
         )
     route.bind = compile_binding(handler, names, host.codecs, free=raw or spec.builtin)
     if reply not in (None, Any, bytes):

@@ -149,6 +149,9 @@ async def construct(cell: Any, state: Any = None) -> None:
         raise failure_of(error, log, name_of(blueprint.factory.cls)) from None
     if state is not None:
         cell.instance.state = state  # Stored state wins over what a constructor starts with.
+    elif blueprint.state is None and hasattr(cell.instance, "state"):
+        name = name_of(blueprint.factory.cls)
+        blueprint.hint(f"{name}.state will be lost at a deploy: annotate it in the class body")
 
 
 async def initialize(cell: Cell, header: dict[str, Any] | None) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 import operator
 import types
@@ -20,7 +19,7 @@ from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.hosting.container import Transient
 from zlink_trio.hosting.handlers import Getter, Handler
 from zlink_trio.hosting.host import Host
-from zlink_trio.hosting.marks import HandlerMark, marked
+from zlink_trio.hosting.marks import HandlerMark, marked, warn_of_misspelt_callbacks
 from zlink_trio.hosting.problems import Problems
 from zlink_trio.hosting.signatures import name_of, read_signature
 from zlink_trio.mesh import DispatchKind, MessageContext
@@ -73,7 +72,8 @@ class Endpoint:
 
     def format(self, codecs: Codecs, content_type: str) -> Format:
         """Find how to read a message of this content type and write its reply, and keep that."""
-        reader = codecs.for_content(self.handler.message_type, content_type)
+        readers = codecs.from_clients if self.client else codecs
+        reader = readers.for_content(self.handler.message_type, content_type)
         writer = codecs.for_reply(self.reply_type, content_type)
         found = (reader.decode, writer.encode, writer.content_type.encode(), is_shareable(writer))
         self.formats[reader.content_type] = found
@@ -135,15 +135,6 @@ _CALLBACKS: Final[dict[str, tuple[Mapping[Any, Getter], bool]]] = {
     "on_actor_disconnected": (_ABOUT_ACTOR, False),
     "on_actor_reconnected": (_ABOUT_ACTOR, False),
 }
-_OTHER_NAMES: Final = {
-    "on_init": "on_initialize",
-    "on_close": "on_closing",
-    "on_join": "on_actor_join",
-    "on_joined": "on_actor_joined",
-    "on_leave": "on_actor_left",
-    "on_actor_leave": "on_actor_left",
-    "on_disconnect_actor": "on_actor_disconnected",
-}
 _CALLED_ON: Final = {
     USER: _CALLBACKS.keys() - {"on_create_actor"},
     INSTANCE: {"on_initialize", "on_closing"},
@@ -172,6 +163,7 @@ class Blueprint:
         self.cells: dict[Any, None] = {}
         self.recent_turns = 0  # Since the last census.
         self._timer_methods: dict[str, Callback] = {}
+        self._hints: set[str] = set()
         self._host = host
 
     @property
@@ -188,12 +180,18 @@ class Blueprint:
         for name in _CALLBACKS:
             with problems.collect():
                 self._compile_callback(name)
-        self._check_spelling(problems)
+        warn_of_misspelt_callbacks(self.factory.cls, _CALLED_ON[self.kind])
         self._compile_handlers(problems)
         if self.kind != ACTOR_KIND:
             self._compile_actor_handlers(actors, problems)
         self._compile_background(problems)
         problems.raise_all()
+
+    def hint(self, mistake: str) -> None:
+        """Log a likely mistake in the class, once."""
+        if mistake not in self._hints:
+            self._hints.add(mistake)
+            log.warning("%s", mistake)
 
     def timer_method(self, name: str) -> Callback:
         """The method that a timer calls. Those started at run time are compiled on first use."""
@@ -213,6 +211,11 @@ class Blueprint:
         if state is None:
             if factory.durable:
                 raise ConfigurationError(f"{name} is durable but has no `state:` annotation")
+            if has_fields(type(shared := getattr(factory.cls, "state", None))):
+                raise ConfigurationError(
+                    f"{name}.state is one value that every instance would share and no deploy "
+                    f"would keep: write `state: {name_of(type(shared))}`"
+                )
         elif self.kind == ENTRY:
             raise ConfigurationError(
                 f"{name} is an Entry Spot, which ends with its node: keep its state in a Spot"
@@ -230,19 +233,6 @@ class Blueprint:
                 + ", ".join(sorted(_CALLED_ON[self.kind]))
             )
         self.callbacks[name] = self._callback(function, *_CALLBACKS[name])
-
-    def _check_spelling(self, problems: Problems) -> None:
-        cls = self.factory.cls
-        for name in dir(cls):
-            if name in _CALLBACKS or hasattr(getattr(cls, name, None), "__zlink_marks__"):
-                continue
-            near = difflib.get_close_matches(name, _CALLBACKS, 1, 0.9)
-            meant = _OTHER_NAMES.get(name) or next(iter(near), None)
-            if meant is not None and meant in _CALLED_ON[self.kind]:
-                problems.add(
-                    f"{name_of(cls)}.{name} is no callback: name it {meant}, or, if it is a "
-                    "method of your own, something less alike"
-                )
 
     def _callback(
         self, function: Callable[..., Any], given: Mapping[Any, Getter], answers: bool

@@ -50,7 +50,10 @@ async def ask(
         call.request = codecs.for_content(wanted, letter.content_type).decode(letter.payload)
     elif wanted is not None and not callback.request_optional:
         sent = repr(letter.name) if letter.name else "none"
-        raise ProtocolError(f"{name} needs the request {packet_name(wanted)!r}, and got {sent}")
+        raise ProtocolError(
+            f"{name} needs the request {packet_name(wanted)!r}, and got {sent}",
+            detail="pass it to the call or the zl.Join, or type the parameter `T | None`",
+        )
     result = await invoke(spot, callback, call)
     returns = callback.handler.returns
     if returns is UNDECLARED:

@@ -10,7 +10,7 @@ import trio
 
 from zlink_trio.codecs.base import TypeCodec
 from zlink_trio.contracts import DeadlineExceeded, FrameworkError, ProtocolError, ShuttingDown
-from zlink_trio.contracts.messages import UNDECLARED
+from zlink_trio.contracts.messages import UNDECLARED, no_reply_declared
 from zlink_trio.contracts.metadata import checked_metadata
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.mesh.waiter import Waiter, call_deadline
@@ -73,10 +73,7 @@ class Caller:
         objects = self._objects
         packet = objects.packets.get(type(message)) or objects.packet(type(message))
         if reply is UNDECLARED and (reply := packet.reply) is UNDECLARED:
-            raise TypeError(
-                f"{type(message).__name__} declares no reply: make it a zl.Request[T], or pass "
-                "reply=T"
-            )
+            raise no_reply_declared(message)
         key = self._namespace + object_id
         route = objects.router.routes.young.get(key) or objects.router.route(self._key(object_id))
         name, payload = packet.name, packet.encode(message)

@@ -62,7 +62,8 @@ async def run(cell: Any, turns: Turns, now: float) -> bool:
                     try:
                         body = encode(result)
                     except FrameworkError as error:
-                        raise TypeError(f"the reply cannot be encoded: {error}") from None
+                        problem = f"the reply, a {type(result).__name__}, cannot be encoded"
+                        raise TypeError(f"{problem}: {error}") from None
                     if shareable:
                         letter.result = result
                     turn.answer(letter.reply_to, content_type, body)
@@ -105,8 +106,13 @@ def _endpoint(letter: Letter) -> Endpoint:
             if attachment is None or attachment.id != letter.args["binding"]:
                 raise Unavailable("this session is no longer bound to its actor")
             if endpoint is not None and not endpoint.client:
+                name = endpoint.handler.name
+                blueprint.hint(f"a client was refused {name}, which is not marked client=True")
                 endpoint = None
     if endpoint is None:
         cell.objects.meters.dropped(cell, letter, "no_handler")
-        raise NotFound(f"nothing here handles the packet {letter.name[:255]!r}")
+        raise NotFound(
+            f"nothing here handles the packet {letter.name[:255]!r}",
+            detail=f"{label(cell.key)} has marked handlers for {sorted(cell.handlers)}",
+        )
     return endpoint

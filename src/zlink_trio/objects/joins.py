@@ -19,6 +19,7 @@ from zlink_trio.contracts import (
     CapacityExceeded,
     FrameworkError,
     InvalidOperation,
+    NotFound,
     TypeMismatch,
     Unavailable,
 )
@@ -111,6 +112,8 @@ async def admit(turn: Turn, letter: Letter) -> None:
     actor_id = args["actor"]
     if spot.blueprint.kind == INSTANCE:
         raise TypeMismatch(f"{label(spot.key)} is an Instance Spot, which takes no actors")
+    if args.get("pool_type", spot.blueprint.type) != spot.blueprint.type:
+        raise TypeMismatch(f"{label(spot.key)} is no {args['pool_type']!r}")
     blueprint = objects.blueprints.get(ACTOR + args["actor_type"])
     if blueprint is None or not args["mesh"] == blueprint.mesh == spot.blueprint.mesh:
         raise InvalidOperation(
@@ -195,18 +198,19 @@ async def join(turn: Turn, letter: Letter, wanted: Join[Any], request: Encoded) 
                 **objects.meters.carrier("spot", request[0] or "join"),
             }
 
-            async def knock(spot_id: str, more: dict[str, Any]) -> Admission | None:
+            async def knock(spot_id: str, create: bool) -> Admission | None:
                 key = key_of(SPOT, spot_id)
-                activate = wanted.spot_type or None
-                sent = Letter(ADMIT, key, *request, activate, args | more, None, deadline)
+                activate = wanted.spot_type if create else None
+                sent = Letter(ADMIT, key, *request, activate, dict(args), None, deadline)
                 head, body = await objects.router.ask(sent)
                 answer = orjson.loads(head)
                 return answer and Admission(answer["seat"], answer["content"].encode(), body)
 
             if wanted.spot_type:
+                args |= {"pool": wanted.key, "pool_type": wanted.spot_type}
                 admission = await objects.pools.seat(wanted.spot_type, wanted.key, knock, deadline)
             else:
-                admission = await knock(wanted.spot_id, {})
+                admission = await knock(wanted.spot_id, False)
         assert admission is not None
         if admission.seat is not None:
             await _go(turn, actor, *admission.seat, deadline)
@@ -275,4 +279,7 @@ async def _emigrate(turn: Turn, actor: ActorCell, link: Link, seat: Any, deadlin
     if way_back is not None:
         way_back.withdraw()
     await objects.moves.clean_up([actor])
-    await seated.wait()
+    try:
+        await seated.wait()
+    except NotFound:  # Said of a stored actor too, since a PING resumes nothing.
+        raise Unavailable("the room's node was lost as the actor arrived") from None

@@ -9,14 +9,14 @@ import contextlib
 import hashlib
 import uuid
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Final, TypeVar
 
 import attrs
 import orjson
 import trio
 
-from zlink_trio.contracts import DeadlineExceeded, FrameworkError, TypeMismatch
-from zlink_trio.locations.store import ABSENT, Put
+from zlink_trio.contracts import DeadlineExceeded, FrameworkError, NotFound, TypeMismatch
+from zlink_trio.locations.store import ABSENT, Put, Record
 from zlink_trio.objects.records import FORMAT, SEATS_PREFIX, checked_name
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _VALUE: Final = orjson.dumps({"format": FORMAT})
+_COMING: Final = orjson.dumps({"format": FORMAT, "coming": True})
 _GATE_SECONDS: Final = 60.0
 _PAGE: Final = 16
 
@@ -54,10 +55,10 @@ class Pools:
         self,
         spot_type: str,
         key: str,
-        knock: Callable[[str, dict[str, Any]], Awaitable[T | None]],
+        knock: Callable[[str, bool], Awaitable[T | None]],
         deadline: float,
     ) -> T:
-        """Call ``knock`` with Spot ids until one does not answer ``None``."""
+        """Call ``knock(spot_id, create)`` until it does not answer ``None``."""
         name = _name(spot_type, key and checked_name("matchmaking key", key))
         line = self._lines.setdefault(name, _Line())
         line.joiners += 1
@@ -67,7 +68,7 @@ class Pools:
             if waiting.cancelled_caught:
                 raise DeadlineExceeded("too many joins wait for a seat")
             try:
-                return await self._search(name, line, lambda id: knock(id, {"pool": key}))
+                return await self._search(name, line, knock)
             finally:
                 line.lock.release()
         finally:
@@ -76,40 +77,46 @@ class Pools:
                 del self._lines[name]
 
     async def _search(
-        self, name: str, line: _Line, knock: Callable[[str], Awaitable[T | None]]
+        self, name: str, line: _Line, knock: Callable[[str, bool], Awaitable[T | None]]
     ) -> T:
         tried: set[str] = set()
         while True:
-            made = False
-            if line.current is None:
-                line.current, made = await self._candidate(name, tried)
             spot_id, line.current = line.current, None
+            listing, made = None, False
+            if spot_id is None:
+                listing, made = await self._candidate(name, tried)
+                spot_id = listing.key[len(name) + 1 :]
             tried.add(spot_id)
+            # A Spot that closed or died may still be listed. Its id is never given to a new one.
+            create = listing is not None and listing.value == _COMING
             try:
-                if (answer := await knock(spot_id)) is not None:
+                if (answer := await knock(spot_id, create)) is not None:
                     line.current = spot_id
                     return answer
             except FrameworkError as error:
-                if isinstance(error, TypeMismatch) or (made and not error.may_have_run):
+                gone = isinstance(error, NotFound) and not (create or error.may_have_run)
+                stale = gone or isinstance(error, TypeMismatch)
+                if listing and (stale or (made and not error.may_have_run)):
                     with contextlib.suppress(FrameworkError):
-                        await self._store.commit({}, deletes=[f"{name}/{spot_id}"])
+                        expect = {listing.key: listing.version}
+                        await self._store.commit(expect, deletes=[listing.key])
                 passing = error.is_retriable and not isinstance(error, DeadlineExceeded)
-                if made or not (passing or isinstance(error, TypeMismatch)):
+                if made or not (passing or stale):
                     raise
 
-    async def _candidate(self, name: str, tried: set[str]) -> tuple[str, bool]:
-        """A listed Spot not yet tried, or else the id of a new one, and whether it is new."""
+    async def _candidate(self, name: str, tried: set[str]) -> tuple[Record, bool]:
+        """The listing of a Spot not yet tried, or else of a new one, and whether it is new."""
         while True:
             (gate,) = await self._store.read([name])
             for record in await self._store.scan(f"{name}/", limit=len(tried) + _PAGE):
-                if (spot_id := record.key[len(name) + 1 :]) not in tried:
-                    return spot_id, False
+                if record.key[len(name) + 1 :] not in tried:
+                    return record, False
             # Of the hosts that find every room full at once, only one gets through the gate.
-            spot_id = str(uuid.uuid4())
+            key = f"{name}/{uuid.uuid4()}"
             # The listing expires unless the Spot comes about and writes its own.
-            puts = [Put(key, _VALUE, _GATE_SECONDS) for key in (name, f"{name}/{spot_id}")]
-            if await self._store.commit({name: gate.version if gate else ABSENT}, puts):
-                return spot_id, True
+            puts = [Put(name, _VALUE, _GATE_SECONDS), Put(key, _COMING, _GATE_SECONDS)]
+            if version := await self._store.commit({name: gate.version if gate else ABSENT}, puts):
+                return Record(key, _COMING, version), True
 
     def update(self, spot: SpotCell) -> None:
         """List or unlist the Spot, in the background, if its seats or its lock call for it."""

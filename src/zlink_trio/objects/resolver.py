@@ -121,7 +121,10 @@ class Resolver:
         wakes = letter.verb in WAKING and not (letter.verb == CLOSE and stored and stored.durable)
         object_type = stored.type if stored else letter.activate
         if object_type is None or not wakes:
-            raise NotFound(f"there is no {label(route.key)}")
+            raise NotFound(
+                f"there is no {label(route.key)}",
+                detail="create it first, or start an Instance Spot with activate=",
+            )
         placements = letter.args.get("placements", 0)
         if placements >= _MAX_PLACEMENTS:
             raise ShuttingDown(f"no node would take {label(route.key)}")

@@ -14,7 +14,7 @@ from zlink_trio.contracts import ConfigurationError, FrameworkError, packet_name
 from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.hosting.handlers import Getter, Handler, failure_of
 from zlink_trio.hosting.host import Host
-from zlink_trio.hosting.marks import HandlerMark, marked
+from zlink_trio.hosting.marks import HandlerMark, marked, warn_of_misspelt_callbacks
 from zlink_trio.hosting.problems import Problems
 from zlink_trio.hosting.signatures import name_of
 from zlink_trio.mesh.context import DispatchKind, MessageContext
@@ -66,6 +66,7 @@ class SessionType:
                         "move it to a Spot"
                     )
                 self._add(host.invoker.method(method, _SESSION, _GIVEN), mark.name)
+        warn_of_misspelt_callbacks(cls, _CALLBACKS)
         for callback, parameters in _CALLBACKS.items():
             try:
                 inspect.signature(getattr(cls, callback)).bind(cls, *parameters)
