@@ -175,7 +175,7 @@ class MeshNode:
         plan, listener = self.plan, self.plan.listener
         limit = wire.largest_batch(self.max_message_bytes)
         bind = listener.bind if listener else None
-        settings = SocketSettings(self.label, bind, plan.secret, limit)
+        settings = SocketSettings(self.label, bind, plan.secret, limit, self.settings.peer_timeout)
         async with self._transport.open(settings) as self.socket, trio.open_nursery() as nursery:
             if listener is not None:
                 port = listener.advertise.port or self.socket.port

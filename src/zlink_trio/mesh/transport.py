@@ -54,6 +54,7 @@ class SocketSettings:
     bind: Endpoint | None
     secret: str | None = attrs.field(repr=False)
     max_message_bytes: int
+    patience: float  # How long an accepted connection may stay without being in use.
 
 
 class Transport(abc.ABC):

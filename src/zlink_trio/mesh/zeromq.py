@@ -7,6 +7,7 @@
   reader waits only after ``EVENTS`` showed nothing, and ``EVENTS`` is read again after each send.
 - A ROUTER does not say whose connection ended. After each disconnect event every accepted
   connection is sent an empty message, which fails for the one that is gone.
+- Nor can it close an accepted connection, or limit their number. ``strangers.py`` does both.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from zmq.backend import Socket as _Backend
 from zmq.utils.monitor import parse_monitor_message
 
 from zlink_trio.mesh.curve import ZAP_ENDPOINT, Keys, derive_keys, zap_reply
+from zlink_trio.mesh.strangers import Strangers
 from zlink_trio.mesh.transport import (
     Connection,
     OwnAddress,
@@ -88,12 +90,13 @@ class ZmqTransport(Transport):
 
 
 class _Pipe:
-    __slots__ = ("_router", "address", "heard", "open", "route")
+    __slots__ = ("_router", "address", "descriptor", "heard", "open", "route")
 
     def __init__(self, router: _Router, route: bytes, address: str = "") -> None:
         self._router = router
         self.route = route
         self.address = address  # Empty for an accepted connection.
+        self.descriptor = -1  # Known for an accepted one.
         self.open = True
         self.heard = False
 
@@ -111,7 +114,7 @@ class _Pipe:
         return True
 
     def close(self) -> None:
-        # A ROUTER cannot close an accepted connection. It stays, unheard, until the peer leaves.
+        # An accepted connection stays, unheard, until the peer leaves or it goes as a stranger's.
         if self.open:
             self.open = False
             if self.address:
@@ -139,6 +142,7 @@ class _Router:
         self.unread = Wakeup()
         self._owner = settings.owner
         self._keys = keys
+        self._patience = settings.patience
         self._pipes: dict[bytes, _Pipe] = {}
         self._dialled: dict[str, _Pipe] = {}
         self._ended: dict[_Pipe, str] = {}
@@ -158,7 +162,7 @@ class _Router:
         sock.tcp_keepalive = 1
         sock.tcp_keepalive_idle = 60
         sock.maxmsgsize = settings.max_message_bytes + _CURVE_OVERHEAD
-        sock.monitor("inproc://monitor", sum(_ENDINGS) + sum(_REFUSALS))
+        sock.monitor("inproc://monitor", zmq.EVENT_ACCEPTED + sum(_ENDINGS) + sum(_REFUSALS))
         sockets.callback(sock.disable_monitor)
         self._monitor.connect("inproc://monitor")
 
@@ -213,10 +217,12 @@ class _Router:
 
     async def serve(self, receiver: Receiver) -> NoReturn:
         self._receiver = receiver
+        self._strangers = Strangers(self.port, self._linked, self._patience)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._read_leftovers)
             nursery.start_soon(self._watch_connections)
             nursery.start_soon(self._sweep)
+            nursery.start_soon(self._strangers.run)
             if self._keys is not None:
                 nursery.start_soon(self._authenticate, self._keys)
             descriptor = self.socket.fileno()
@@ -227,6 +233,9 @@ class _Router:
                     await trio.lowlevel.checkpoint()
                     quiet_passes = 0 if self._read() else quiet_passes + 1
                 await trio.lowlevel.wait_readable(descriptor)
+
+    def _linked(self) -> set[int]:
+        return {pipe.descriptor for pipe in self._pipes.values() if pipe.open}
 
     async def _read_leftovers(self) -> None:
         while True:
@@ -244,16 +253,15 @@ class _Router:
                 self.reading = False
                 return True
             route = _recv(sock, _LAST)
-            message = _recv(sock, _LAST)
+            pipe = pipes.get(route)
+            if pipe is None:
+                pipe, message = self._read_first(route)
+            else:
+                message = _recv(sock, _LAST)
             while _get(sock, _RCVMORE):  # No node sends more parts.
                 _recv(sock, _LAST)
             messages -= 1
             size -= len(message)
-            pipe = pipes.get(route)
-            if pipe is None:
-                if route.startswith(_DIALLED):
-                    continue
-                pipe = pipes[route] = _Pipe(self, route)
             if message and pipe.open:
                 pipe.heard = True
                 self._receiver.received(pipe, message)
@@ -261,6 +269,15 @@ class _Router:
         if self._ended:
             self._report_ended()
         return messages < _MESSAGES_PER_PASS
+
+    def _read_first(self, route: bytes) -> tuple[_Pipe, bytes]:
+        frame = self.socket.recv(_LAST, copy=False)
+        pipe = _Pipe(self, route)
+        if route.startswith(_DIALLED) or not frame:  # Left over from a hang-up, or no hello.
+            return pipe, b""
+        self._pipes[route] = pipe
+        pipe.descriptor = frame.get(zmq.SRCFD)
+        return pipe, frame.bytes
 
     def _report_ended(self) -> None:
         ended, self._ended = self._ended, {}
@@ -275,10 +292,14 @@ class _Router:
         while True:
             event = parse_monitor_message(await _next_message(self._monitor))
             kind = event["event"]
+            if kind == zmq.EVENT_ACCEPTED:
+                self._strangers.came(event["value"])
+                continue
             reason = _ENDINGS.get(kind) or _REFUSALS[kind]
             if pipe := self._dialled.get(event["endpoint"].decode()):
                 self.mark_ended(pipe, reason)
             if kind == zmq.EVENT_DISCONNECTED:
+                self._strangers.left(event["value"])
                 self._sweep_due.set()
             elif kind in _REFUSALS and pipe is None:
                 self._log_refusal(kind, reason)
