@@ -6,7 +6,7 @@ import logging
 
 import trio
 
-from zlink_trio.contracts import CapacityExceeded, FrameworkError
+from zlink_trio.contracts import FrameworkError
 from zlink_trio.hosting.health import HealthStatus
 from zlink_trio.hosting.host import Host
 from zlink_trio.http.builder import HttpBuilder
@@ -159,8 +159,7 @@ class HttpServer:
 
     async def _turn_away(self, connection: Connection) -> None:
         self._site.observer.refused.value += 1
-        full = CapacityExceeded(f"the server is at its limit of {self._capacity.limit} connections")
-        Session(self._site, connection).refuse(full)
+        Session(self._site, connection).refuse(self._capacity.refusal())
 
     def _make_room(self) -> bool:
         while self._site.idle:

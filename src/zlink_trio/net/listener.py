@@ -11,12 +11,12 @@ import ssl
 import sys
 from collections.abc import Awaitable, Callable
 from math import inf
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import attrs
 import trio
 
-from zlink_trio.contracts.errors import sole_cause
+from zlink_trio.contracts.errors import CapacityExceeded, sole_cause
 from zlink_trio.net.connection import Connection
 from zlink_trio.net.endpoints import Endpoint
 from zlink_trio.net.network import Acceptor, Network
@@ -28,37 +28,55 @@ Serve: TypeAlias = Callable[[Connection], Awaitable[None]]
 
 _ACCEPTS_PER_PASS = 128
 _REFUSALS_AT_ONCE = 32
-_SPARE_DESCRIPTORS = 128
+_SPARE_DESCRIPTORS = 256
+_ALWAYS_ADMITTED = 16  # So that a crowd of stream clients cannot lock out a health probe.
 _EXHAUSTED = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS})
 _RETRY_SECONDS = 0.05
 _COMPLAINT_SECONDS = 60.0
 
 
 class Capacity:
-    """A cap on open connections, which listeners may share. It stays below the fd limit.
+    """A cap on open connections, which listeners may share.
 
-    ``make_room`` is asked to ``release`` and close one connection, and says whether it did.
+    All the caps of a process together stay below its limit on descriptors, so that clients cannot
+    take those that the store and the mesh need. ``make_room`` is asked to ``release`` and close one
+    connection, and says whether it did.
     """
 
-    def __init__(self, limit: int, make_room: Callable[[], bool] = lambda: False) -> None:
-        if sys.platform != "win32":
-            import resource
+    _in_process: ClassVar[set[Connection]] = set()
 
-            descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            if descriptors != resource.RLIM_INFINITY:
-                limit = min(limit, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2))
-        self.limit = limit
+    def __init__(self, limit: int, make_room: Callable[[], bool] = lambda: False) -> None:
+        self._process_limit = _usable_descriptors()
+        self.limit = min(limit, self._process_limit)
         self.make_room = make_room
         self.held: set[Connection] = set()
 
     def admit(self, connection: Connection) -> bool:
-        if len(self.held) >= self.limit and not self.make_room():
+        crowded = len(self._in_process) >= self._process_limit
+        limit = min(self.limit, _ALWAYS_ADMITTED) if crowded else self.limit
+        if len(self.held) >= limit and not self.make_room():
             return False
         self.held.add(connection)
+        self._in_process.add(connection)
         return True
 
     def release(self, connection: Connection) -> None:
-        self.held.discard(connection)
+        if connection in self.held:
+            self.held.remove(connection)
+            self._in_process.discard(connection)
+
+    def refusal(self) -> CapacityExceeded:
+        return CapacityExceeded(f"the server is at its limit of {len(self.held)} connections")
+
+
+def _usable_descriptors() -> int:
+    if sys.platform != "win32":
+        import resource
+
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if descriptors != resource.RLIM_INFINITY:
+            return max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2)
+    return sys.maxsize
 
 
 class Listener:
@@ -146,7 +164,7 @@ class Listener:
             if self._capacity.admit(connection):
                 self._nursery.start_soon(self._attend, connection, self._serve, name="connection")
                 continue
-            self._complain(f"is at its limit of {self._capacity.limit} connections")
+            self._complain(f"is at its limit of {len(self._capacity.held)} connections")
             if self._refuse is None or self._refusing >= _REFUSALS_AT_ONCE:
                 connection.abort()
             else:
