@@ -26,6 +26,8 @@ from zlink_trio.contracts.messages import UNDECLARED, no_reply_declared, reply_t
 from zlink_trio.wire import REQUEST, SEND, CloseReason, codec_of, encode_frame
 
 T = TypeVar("T")
+U = TypeVar("U")
+V = TypeVar("V")
 
 _PUSHES_PER_CHECKPOINT: Final = 64
 
@@ -191,7 +193,15 @@ class Connector:
     def __aiter__(self) -> AsyncIterator[Packet]:
         return _Pushes(self._inbox, None)
 
-    def pushes(self, cls: type[T], /, *more: type[T]) -> AsyncIterator[T]:
+    @overload
+    def pushes(self, cls: type[T], /) -> AsyncIterator[T]: ...
+    @overload
+    def pushes(self, cls: type[T], b: type[U], /) -> AsyncIterator[T | U]: ...
+    @overload
+    def pushes(self, cls: type[T], b: type[U], c: type[V], /) -> AsyncIterator[T | U | V]: ...
+    @overload
+    def pushes(self, cls: type[T], /, *more: type[T]) -> AsyncIterator[T]: ...
+    def pushes(self, cls: type[Any], /, *more: type[Any]) -> AsyncIterator[Any]:
         """Iterate over the pushes of these classes, decoded and in order. Others stay unread.
 
         It runs on through reconnects and ends after ``aclose``. If the connector closed for
