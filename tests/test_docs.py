@@ -4,25 +4,19 @@ import os
 import re
 import subprocess
 import sys
-import textwrap
 
 import pytest
 
+from tests.support.pages import PAGES, TUTORIAL, fenced_blocks, prose
 from tests.support.processes import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 
 def blocks():
     for page in PAGES:
-        text = page.read_text(encoding="utf-8")
-        for found in FENCE.finditer(text):
-            if found[2] in ("python", "py"):
-                line = text.count("\n", 0, found.start()) + 1
+        for language, line, text in fenced_blocks(page):
+            if language in ("python", "py") and page != TUTORIAL:  # That has a test of its own.
                 # Blank lines in front make a traceback's line numbers those of the page.
-                source = "\n" * line + textwrap.dedent(found[3])
-                yield pytest.param(source, id=f"{page.name}:{line}")
+                yield pytest.param("\n" * line + text, id=f"{page.name}:{line}")
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +39,17 @@ def test_the_block_runs(source, runner, tmp_path):
     assert runner.stdout.readline() == "0\n", program.with_suffix(".log").read_text()
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text(encoding="utf-8")))
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(link):
+        file, _, anchor = link.partition("#")
+        target = page.parent / (file or page.name)
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    assert [link for link in links if not leads_somewhere(link)] == []
