@@ -293,3 +293,21 @@ async def test_a_counter_moves_from_sqlite_to_redis(sqlite_url, redis_url, proce
     await command("export", "--store", sqlite_url, tmp_path / "out")
     await command("import", "--store", redis_url, tmp_path / "out")
     assert await add_on(redis_url) == 10
+
+
+@pytest.mark.parametrize("suffix", ["", "-wal"])
+def test_an_export_never_replaces_its_own_store(cli, tmp_path, suffix):
+    url = f"sqlite:///{tmp_path}/game.db"
+    populate(url)
+    line = cli.fails("export", "--store", url, f"{tmp_path}/./game.db{suffix}", "--overwrite")
+    assert "part of the store itself" in line
+    assert contents(url, "state/") == STATES
+
+
+async def test_a_name_that_the_terminal_cannot_show_is_escaped(processes, tmp_path):
+    url = f"sqlite:///{tmp_path}/방.db"
+    await trio.to_thread.run_sync(populate, url)
+    ascii_only = {"PYTHONIOENCODING": "ascii"}
+    process = processes.python("-m", "zlink_trio", "status", "--store", url, env=ascii_only)
+    assert await process.wait() == 0
+    assert r"\ubc29.db" in process.output

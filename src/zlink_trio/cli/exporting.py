@@ -12,7 +12,7 @@ from typing import IO
 from zlink_trio.cli import archive
 from zlink_trio.cli.console import CommandError, Progress, complain, counted, printable, some
 from zlink_trio.contracts import DataLost
-from zlink_trio.locations import LocationStore, Record, layout
+from zlink_trio.locations import LocationStore, Record, SqliteStore, layout
 from zlink_trio.locations.store import pages
 from zlink_trio.objects.records import OBJECT_PREFIX, STATE_PREFIX, ObjectRecord, label
 
@@ -21,6 +21,10 @@ _BYTES_PER_READ = 4 << 20
 
 
 async def export(store: LocationStore, path: Path, overwrite: bool) -> None:
+    if isinstance(store, SqliteStore):
+        own = [f"{store.path.resolve()}{suffix}" for suffix in ("", "-wal", "-shm")]
+        if str(path.resolve()) in own:
+            raise CommandError(f"{path} is part of the store itself: name another file")
     if not overwrite and os.path.lexists(path):
         raise CommandError(f"{path} exists: name another file, or add --overwrite")
     async with store.open():
