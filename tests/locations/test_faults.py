@@ -354,7 +354,7 @@ async def test_prefixes_and_databases_are_separate_stores(redis_server):
 
 async def test_redis_durability_is_checked_without_config(tmp_path):
     settings = ["--appendonly", "no", "--rename-command", "CONFIG", ""]
-    settings += ["--maxmemory", "100mb", "--maxmemory-policy", "volatile-lru"]
+    settings += ["--maxmemory-policy", "volatile-lru"]
     with RedisServer(tmp_path, *settings) as server:
         async with opened(server.url) as store:
             problem = await store.durability_problem()

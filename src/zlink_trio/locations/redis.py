@@ -85,10 +85,11 @@ class RedisStore(BatchingStore):
         # INFO, because hosted Redis services disable CONFIG.
         _, text = await self._call(("info",), 1, 0)
         info = dict(line.partition(":")[::2] for line in text.decode().splitlines())
-        if not info.keys() >= {"aof_enabled", "maxmemory", "maxmemory_policy"}:
+        if not info.keys() >= {"aof_enabled", "maxmemory_policy"}:
             return f"{self!r} does not say how it keeps data: allow the INFO command, {_REMEDY}"
         faults = {}
-        if info["maxmemory"] != "0" and info["maxmemory_policy"] != "noeviction":
+        # Whatever maxmemory is now: it can be set at any time, and hosted services may hide it.
+        if info["maxmemory_policy"] != "noeviction":
             faults[f"evicts keys ({info['maxmemory_policy']})"] = "maxmemory-policy noeviction"
         if info["aof_enabled"] != "1":
             faults["has no append-only file"] = "appendonly yes"
