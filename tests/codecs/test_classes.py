@@ -14,8 +14,9 @@ import attrs
 import pytest
 
 import zlink_trio as zl
+from zlink_trio.codecs.describe import describe
 from zlink_trio.codecs.fields import fields_of
-from zlink_trio.codecs.text import from_text
+from zlink_trio.codecs.text import text_parser
 
 DECORATORS = [
     attrs.define,
@@ -331,7 +332,7 @@ def test_other_mistakes_in_a_class():
     ],
 )
 def test_text_becomes_the_data_of_its_type(tp, texts, data):
-    assert repr(from_text(tp)(texts)) == repr(data)
+    assert repr(text_parser(describe(tp))(texts)) == repr(data)
 
 
 @pytest.mark.parametrize(
@@ -340,12 +341,11 @@ def test_text_becomes_the_data_of_its_type(tp, texts, data):
 )
 def test_bad_text_is_refused(tp, text):
     with pytest.raises(zl.ProtocolError, match=f"expected {tp.__name__}"):
-        from_text(tp)([text])
+        text_parser(describe(tp))([text])
 
 
 def test_a_class_has_no_text_form():
-    with pytest.raises(zl.ConfigurationError, match="Left cannot be written as text"):
-        from_text(Left)
+    assert text_parser(describe(Left)) is None
 
 
 def test_a_mapping_keeps_the_behaviour_of_its_field_s_default():

@@ -343,3 +343,14 @@ async def test_sys_exit_in_a_service_drains_the_others_and_keeps_its_code(autoju
     with pytest.raises(SystemExit) as caught:
         await app.run()
     assert (caught.value.code, steps) == (3, ["start a", "drain a", "close a"])
+
+
+@pytest.mark.parametrize("timeout", [-1, float("nan"), "5"])
+async def test_a_bad_timeout_is_refused_before_it_can_spoil_the_stop(timeout, autojump_clock):
+    app, steps = app_of(a={})
+    async with app.running():
+        runtime = app.get(zl.FrameworkRuntime)
+        for operation in (runtime.shutdown, runtime.relocate):
+            with pytest.raises(ValueError, match="timeout must be"):
+                await operation(timeout=timeout)
+    assert steps == ["start a", "drain a", "close a"]

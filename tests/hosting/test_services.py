@@ -298,8 +298,40 @@ async def test_a_parameter_that_looks_like_a_query_parameter_is_warned_of(caplog
     async def search(limit: int = 10) -> int:
         return limit
 
-    async with make_app(lambda options: options.http().listen(0).map_get("/", search)).running():
+    async def maybe(body: Ask | None) -> bool:
+        return body is None
+
+    def configure(options):
+        options.http().listen(0).map_get("/", search).map_post("/", maybe)
+
+    async with make_app(configure).running():
         assert "search: parameter 'limit' never gets a value from the caller" in caplog.text
+        assert "maybe: parameter 'body' never gets" in caplog.text
+
+
+async def test_a_generator_is_no_handler():
+    async def stream(request: Ask) -> str:
+        yield "part"
+
+    with pytest.raises(zl.ConfigurationError, match="stream is a generator"):
+        await app_with(stream).run()
+
+
+@pytest.mark.parametrize(
+    ("second", "told"), [(zl.Unavailable, zl.Unavailable), (KeyError, zl.InternalFailure)]
+)
+async def test_calls_that_fail_side_by_side_keep_their_kind(second, told):
+    async def fail(kind):
+        raise kind("down")
+
+    async def handler(request: Ask) -> str:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fail, zl.Unavailable)
+            nursery.start_soon(fail, second)
+
+    async with app_with(handler).running() as app:
+        with pytest.raises(told):
+            await ask(app)
 
 
 async def test_get_serves_lambdas_instances_and_locks():

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zlink_trio.codecs.base import Invalid
-from zlink_trio.codecs.describe import describe
-from zlink_trio.codecs.fields import type_name
 from zlink_trio.codecs.scalars import parse_float, parse_int
 from zlink_trio.codecs.shapes import (
     Anything,
@@ -23,7 +21,6 @@ from zlink_trio.codecs.shapes import (
     present,
     wanted,
 )
-from zlink_trio.contracts.errors import ConfigurationError
 
 Parser = Callable[[Sequence[str]], Any]
 
@@ -41,20 +38,11 @@ _PARSERS: dict[type, Callable[[str], Any]] = {
 }
 
 
-def from_text(tp: Any) -> Parser:
-    """The parser from the texts given for one key to what ``structure`` takes for ``tp``.
-
-    Several texts fill a collection; a single value takes the last. The parser raises
-    ``ProtocolError``. ``tp`` may also be a shape, which is how an added type is known here.
-    """
-    parser = text_parser(tp if isinstance(tp, Shape) else describe(tp))
-    if parser is None:
-        raise ConfigurationError(f"{type_name(tp)} cannot be written as text")
-    return parser
-
-
 def text_parser(shape: Shape) -> Parser | None:
-    """Like ``from_text``, but ``None`` for a shape with no text form."""
+    """The parser from the texts given for one key to what ``structure`` takes, if there is one.
+
+    Several texts fill a collection; a single value takes the last. It raises ``ProtocolError``.
+    """
     if scalar := _scalar(shape):
         return lambda texts: scalar(texts[-1])
     match inner := present(shape):

@@ -28,7 +28,6 @@ from zlink_trio.contracts.errors import sole_cause
 flow_log = logging.getLogger("zlink.message_flow")
 error_log = logging.getLogger("zlink.dispatch_error")
 
-MAX_CARRIER: Final = 640
 MAX_ERRORS_PER_SECOND: Final = 100
 ORIGINS: Final = ("inbound", "timer", "application", "lifecycle")  # 1 to 4 on the stream wire.
 

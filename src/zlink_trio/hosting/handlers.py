@@ -7,11 +7,13 @@ import inspect
 import logging
 import operator
 import types
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 
+from zlink_trio.codecs.fields import has_fields
 from zlink_trio.contracts import ConfigurationError, FrameworkError, InternalFailure
 from zlink_trio.contracts.errors import sole_cause
 from zlink_trio.contracts.messages import UNDECLARED, reply_type
@@ -22,6 +24,8 @@ from zlink_trio.hosting.signatures import Parameter, is_async, name_of, read_sig
 from zlink_trio.hosting.workers import Workers
 
 _log = logging.getLogger("zlink.services")
+
+_DATA = (str, int, float, bool, bytes, list, dict)
 
 Getter: TypeAlias = Callable[[Any], Any]
 """Takes something from the surface's own record of a call, such as its ``HttpRequest``."""
@@ -113,9 +117,12 @@ class Invoker:
         *,
         inline: bool,
     ) -> Handler:
+        if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
+            raise ConfigurationError(f"{name} is a generator; a handler returns its whole reply")
         signature = read_signature(function, skip_self=receiver is not None)
         keys = {p.name: _given_key(p.type, given) for p in signature.parameters}
-        message = self._message(name, [p for p in signature.parameters if keys[p.name] is None])
+        unclaimed = [p for p in signature.parameters if keys[p.name] is None]
+        message = self._message(name, unclaimed)
         problems = Problems()
         sources: list[Provider | Getter | None] = [] if receiver is None else [receiver]
         for parameter in signature.parameters:
@@ -128,7 +135,7 @@ class Invoker:
                     sources.append(self._container.argument(function, parameter))
         problems.raise_all()
         if message is None and not inline and not isinstance(function, functools.partial):
-            self._warn_of_constants(name, signature.parameters)
+            self._warn_of_constants(name, unclaimed)
 
         call = positional(function, signature.parameters)
         awaits = is_async(function)
@@ -146,12 +153,13 @@ class Invoker:
         )
 
     def _warn_of_constants(self, name: str, parameters: Sequence[Parameter]) -> None:
-        """``limit: int = 10`` is a query parameter in other frameworks, and here never changes."""
+        """``limit: int = 10`` and ``body: Game | None`` look like input, but never change."""
         for parameter in parameters:
-            if parameter.type in (str, int, float, bool) and parameter.type not in self._container:
+            cls = typing.get_origin(parameter.type) or parameter.type
+            if (cls in _DATA or has_fields(cls)) and parameter.type not in self._container:
                 _log.warning(
-                    "%s: parameter %r never gets a value from the caller; make it a field of a "
-                    "message class",
+                    "%s: parameter %r never gets a value from the caller; take one message class, "
+                    "with no default and no '| None'",
                     name,
                     parameter.name,
                 )
@@ -238,8 +246,12 @@ def _link(
 
 def failure_of(error: BaseException, log: logging.Logger, handler: str) -> FrameworkError:
     """What the caller is told when ``error`` escapes a started handler. Surprises are logged."""
-    cause = sole_cause(error)
-    if isinstance(cause, FrameworkError):
-        return cause.copy(may_have_run=True)
+    cause = first = sole_cause(error)
+    if isinstance(cause, ExceptionGroup) and cause.split(FrameworkError)[1] is None:
+        # Calls made side by side tend to fail together, which is no more of a surprise.
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+    if isinstance(first, FrameworkError):
+        return first.copy(may_have_run=True)
     log.error("%s failed", handler, exc_info=cause, extra={"zlink_handler_error": True})
     return InternalFailure("internal error", may_have_run=True)

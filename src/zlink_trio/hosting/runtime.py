@@ -100,6 +100,7 @@ class FrameworkRuntime:
         With ``version``, only peers of exactly that application version take them. Concurrent
         calls for one version share a result, and cancelling a call ends only its wait.
         """
+        _check_timeout(timeout)
         began = trio.current_time()
         result = await self._relocate(version, timeout)
         if result is not self._relocation:  # Calls that share a result report it once.
@@ -125,6 +126,8 @@ class FrameworkRuntime:
 
     def request_shutdown(self, *, relocate: bool = True, timeout: float | None = None) -> None:
         """Begin the stop without waiting: the form for handlers, which the stop waits for."""
+        if timeout is not None:
+            _check_timeout(timeout)
         self._lifecycle.request_stop(relocate=relocate, timeout=timeout)
 
     async def shutdown(
@@ -174,3 +177,8 @@ class FrameworkRuntime:
         if reason is not None:
             name = "host.shutdown.forced" if operation == "shutdown" else "host.relocation.blocked"
             self._telemetry.counter(name, "{operation}", reason=reason, **labels).value += 1
+
+
+def _check_timeout(timeout: object) -> None:
+    if not (isinstance(timeout, int | float) and timeout >= 0):
+        raise ValueError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}")

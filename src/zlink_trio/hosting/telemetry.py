@@ -23,7 +23,7 @@ Whatever needs a clock or builds an object hides behind one of two plain attribu
     # A one-way message or a push.
     carrier = telemetry.send("channel", packet) if telemetry.tracing else None
 
-A carrier is ASCII text of at most ``flows.MAX_CARRIER`` characters. A ``traceparent`` header is
+A carrier is ASCII text of at most 640 characters. A ``traceparent`` header is
 one, and a malformed one counts as none. ``flows.carrier_of`` and ``flows.flow_of`` convert to and
 from the headers of HTTP and the flow field of a stream packet. ``flows.correlation_id.set(text)``
 puts a correlation id on this task's log records, tracing or not. Start a long-lived task with an

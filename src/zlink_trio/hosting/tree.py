@@ -43,12 +43,11 @@ class Stage(enum.IntEnum):
     ANNOUNCE = enum.auto()
     USER = enum.auto()
     EDGE = enum.auto()
-    MONITORING = enum.auto()
 
 
 # The share of the stop's time after which the next stage begins to drain, done or not. A stage
 # that overruns carries on beside the later ones: only the deadline cuts work off.
-_SHARES = {Stage.MONITORING: 0.4, Stage.EDGE: 0.4, Stage.USER: 0.4, Stage.OBJECTS: 0.9}
+_SHARES = {Stage.EDGE: 0.4, Stage.USER: 0.4, Stage.OBJECTS: 0.9}
 
 
 @attrs.define
