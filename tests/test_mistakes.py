@@ -115,7 +115,7 @@ async def test_a_wrong_call_names_its_remedy(autojump_clock):
             await spots.request("a", Ask())
         with pytest.raises(zl.NotFound, match=r"has marked handlers for \['Ask'\]"):
             await spots.request("a", Play(), activate="thing")
-        with pytest.raises(TypeError, match=r"such as Ask\(\), not its class"):
+        with pytest.raises(zl.ConfigurationError, match="not its class"):
             await spots.request("a", Ask)
 
 

@@ -111,11 +111,12 @@ class App:
         self._check_declaring()
         return Advanced(self._options)
 
-    def get(self, service: type[T]) -> T:
+    def get(self, service: Callable[..., T]) -> T:
         """A service of the running host, for code outside any handler."""
+        # Not type[T], to which mypy passes no protocol or abstract class.
         return self._running_host().container.get(service)
 
-    async def resolve(self, service: type[T]) -> T:
+    async def resolve(self, service: Callable[..., T]) -> T:
         """Like ``get``, for a service whose factory is async or an async context manager."""
         return await self._running_host().container.resolve(service)
 

@@ -104,6 +104,8 @@ class _Describer:
 
     def _expansion(self, tp: Any, origin: Any, where: str) -> Shape:
         """A ``type`` alias or a named tuple."""
+        if tp is type:
+            _refuse(where, tp, "pass a message such as Ping(), not its class")
         if tp in self._expanding:
             _refuse(where, tp, "only an attrs class, dataclass or TypedDict may contain itself")
         self._expanding.append(tp)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from zlink_trio.codecs.base import JSON, MSGPACK, PROTOBUF, RAW, Codec, T, TypeCodec, shortened
 from zlink_trio.codecs.describe import describe
@@ -94,6 +94,10 @@ class Codecs:
         shape = describe(tp, self._conversions)
         return self._json.setdefault(tp, JsonTypeCodec(shape, trusting=self._trusting))
 
+    @overload
+    def for_type(self, tp: type[T]) -> TypeCodec[T]: ...
+    @overload
+    def for_type(self, tp: Any) -> TypeCodec[Any]: ...
     def for_type(self, tp: Any) -> TypeCodec[Any]:
         """The codec that ``tp`` is sent with, or ``ConfigurationError`` if there is none."""
         try:

@@ -80,7 +80,5 @@ def reply_type(cls: type) -> Any:
 
 def no_reply_declared(message: object) -> TypeError:
     """The error for a request whose reply type is neither declared nor given."""
-    if isinstance(message, type):
-        return TypeError(f"pass a message, such as {message.__name__}(), not its class")
     name = type(message).__name__
     return TypeError(f"{name} declares no reply: make it a zl.Request[T], or pass reply=T")

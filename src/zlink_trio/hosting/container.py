@@ -187,11 +187,11 @@ class Container:
     def new_scope(self) -> Scope:
         return Scope(self.keeper)
 
-    def get(self, service: type[T]) -> T:
+    def get(self, service: Callable[..., T]) -> T:
         """A service that needs no scope and no waiting."""
         return self._unscoped(service).build_now(self.root)  # type: ignore[no-any-return]
 
-    async def resolve(self, service: type[T]) -> T:
+    async def resolve(self, service: Callable[..., T]) -> T:
         """A service that needs no scope. What it holds open is closed with the host."""
         return await self._unscoped(service).build(self.root)  # type: ignore[no-any-return]
 

@@ -41,12 +41,16 @@ class Verb(Protocol):
         self, path: str, message: Any = None, *, reply: type[T], **options: Unpack[CallOptions]
     ) -> T: ...
     @overload
-    async def __call__(
+    async def __call__(  # type: ignore[overload-overlap]
         self, path: str, message: Request[T], **options: Unpack[CallOptions]
     ) -> T: ...
     @overload
     async def __call__(
-        self, path: str, message: Any = None, *, reply: Any = ..., **options: Unpack[CallOptions]
+        self, path: str, message: object = None, **options: Unpack[CallOptions]
+    ) -> HttpReply: ...
+    @overload
+    async def __call__(
+        self, path: str, message: Any = None, *, reply: Any, **options: Unpack[CallOptions]
     ) -> Any: ...
 
 

@@ -19,7 +19,7 @@ from zlink_trio.mesh.handling import current_call
 class Outgoing:
     """All that a message's class settles on one channel, worked out once."""
 
-    def __init__(self, codecs: Codecs, policy: MetadataPolicy, channel: str, cls: type) -> None:
+    def __init__(self, codecs: Codecs, policy: MetadataPolicy, channel: str, cls: Any) -> None:
         codec = codecs.for_type(cls)
         self.packet = packet_name(cls)
         self.encode: Callable[[Any], bytes] = codec.encode

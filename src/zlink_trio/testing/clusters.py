@@ -116,7 +116,7 @@ class Cluster:
     def alive(self) -> list[Node]:
         return [node for node in self.nodes if node.alive]
 
-    def get(self, service: type[T]) -> T:
+    def get(self, service: Callable[..., T]) -> T:
         """A service of the first living node."""
         if not self.alive:
             raise Unavailable("no node of the cluster is alive")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, final
 
 import trio
@@ -58,7 +59,7 @@ class Node:
         stopping = self.app._lifecycle.stop_requested.is_set() or self._life.cancel_called
         return self.app._host is not None and not stopping
 
-    def get(self, service: type[T]) -> T:
+    def get(self, service: Callable[..., T]) -> T:
         """One of its services, such as ``zl.SpotClient``."""
         return self.app.get(service)
 
