@@ -71,7 +71,9 @@ class ObjectRecord:
         fields = {name: getattr(self, name) for name in _FIELDS}
         if ttl is not None:
             fields["expires"] = time.time() + ttl
-        return Put(OBJECT_PREFIX + key, orjson.dumps({"format": FORMAT, **fields}), ttl)
+        # orjson's result keeps its whole 4 KiB buffer, and the memory store keeps what it gets.
+        value = bytes(memoryview(orjson.dumps({"format": FORMAT, **fields})))
+        return Put(OBJECT_PREFIX + key, value, ttl)
 
     @classmethod
     def decode(cls, record: Record) -> ObjectRecord:

@@ -25,6 +25,7 @@ from zlink_trio.objects.blueprints import ACTOR_KIND, ENTRY, Blueprint
 from zlink_trio.objects.cells import Cell, SpotCell
 from zlink_trio.objects.census import Census
 from zlink_trio.objects.claims import Claims
+from zlink_trio.objects.collector import fewer_collections
 from zlink_trio.objects.edge import Push
 from zlink_trio.objects.evacuation import Evacuation
 from zlink_trio.objects.fence import Fence
@@ -163,7 +164,10 @@ class Objects:
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         await self._check_store()
         try:
-            async with trio.open_nursery() as nursery:
+            async with contextlib.AsyncExitStack() as stack:
+                if self.blueprints:
+                    stack.enter_context(fewer_collections())
+                nursery = await stack.enter_async_context(trio.open_nursery())
                 self._nursery = nursery
                 try:
                     await self._start()
