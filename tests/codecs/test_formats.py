@@ -10,6 +10,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 import zlink_trio as zl
 from zlink_trio.codecs.base import JSON, MSGPACK, PROTOBUF, RAW
+from zlink_trio.testing import cluster
 
 
 @attrs.frozen
@@ -122,6 +123,7 @@ def test_extras_are_optional_and_name_their_install_command():
 import sys
 sys.modules.update({"msgpack": None, "google.protobuf": None, "httpx": None})
 import zlink_trio as zl
+from zlink_trio.testing import cluster
 codecs = zl.Codecs()
 assert codecs.for_type(int).encode(1) == b"1"
 for use in (codecs.add_msgpack, codecs.add_protobuf, lambda: zl.http_client):
@@ -133,3 +135,17 @@ for use in (codecs.add_msgpack, codecs.add_protobuf, lambda: zl.http_client):
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     for extra in ("msgpack", "protobuf", "http-client"):
         assert f'pip install "zlink-trio[{extra}]"' in printed
+
+
+async def test_an_http_client_cannot_set_a_field_that_the_constructor_does_not_take():
+    @attrs.define
+    class User:
+        name: str
+        admin: bool = attrs.field(init=False, default=False)
+
+    async def sign_up(user: User) -> User:
+        return user
+
+    async with cluster(lambda o: o.http().listen(0).map_post("/", sign_up), nodes=1) as nodes:
+        reply = await nodes.http.post("/?admin=true", {"name": "eve", "admin": True})
+    assert reply.json() == {"name": "eve", "admin": False}

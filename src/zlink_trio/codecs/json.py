@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from typing import Any
@@ -12,21 +11,12 @@ import orjson
 
 from zlink_trio.codecs.base import JSON, Invalid, T, TypeCodec
 from zlink_trio.codecs.checks import TOO_DEEP, unwritable
-from zlink_trio.codecs.collector import LARGE as LARGE
-from zlink_trio.codecs.collector import held_back, is_held
+from zlink_trio.codecs.collector import LARGE, held_back, is_held
 from zlink_trio.codecs.reading import Reader
 from zlink_trio.codecs.shapes import NoneType, Plain, Shape
 from zlink_trio.codecs.writing import Writer
 
 _REFUSALS = (TypeError, ValueError, OverflowError)
-
-
-def uncollected(decode: Callable[[Any], T], message: Any) -> T:
-    gc.disable()
-    try:
-        return decode(message)
-    finally:
-        gc.enable()
 
 
 class JsonTypeCodec(TypeCodec[T]):
