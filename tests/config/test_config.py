@@ -222,3 +222,21 @@ async def test_a_section_may_use_a_type_added_to_the_codecs():
         assert app.get(Network) == Network(first, [first + 1, first + 2])
     with pytest.raises(zl.ConfigurationError, match=r"setting net\.gateway \(from option"):
         app.config().load_cli(["--net.gateway=nowhere"]).bind("net", Network)
+
+
+def test_a_json_key_that_appears_twice_is_refused(tmp_path):
+    path = tmp_path / "settings.json"
+    path.write_text('{"server": {"port": 1}, "server": {"name": "a"}}')
+    with pytest.raises(zl.ConfigurationError, match="the key 'server' appears twice"):
+        zl.Config().load_json(path)
+
+
+def test_a_variable_with_one_underscore_for_two_is_named(caplog):
+    @attrs.frozen
+    class Web:
+        max_size: int = 1
+
+    config = zl.Config().load_env("GAME_", {"GAME_WEB_MAX_SIZE": "2", "GAME_OTHER": "3"})
+    assert config.bind("web", Web, strict=True) == Web(1)
+    [warning] = caplog.messages
+    assert "GAME_WEB_MAX_SIZE does not set web.max_size" in warning

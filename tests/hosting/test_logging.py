@@ -127,3 +127,13 @@ async def test_code_that_blocks_the_loop_is_logged_once_with_its_stack(caplog):
         await trio.sleep(0.01)
     assert app.metrics().value("zlink.host.loop.lag") >= 1
     assert "zlink watchdog" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("odd", [float("nan"), {(1, 2): 3}])
+async def test_an_extra_that_json_cannot_hold_is_written_as_text(tmp_path, odd):
+    app = zl.App()
+    app.logging().add_file(tmp_path / "log", json=True)
+    async with app.running():
+        logging.getLogger("game").warning("scored", extra={"odd": odd})
+    entries = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert [e["fields"] for e in entries if e["category"] == "game"] == [{"odd": str(odd)}]

@@ -42,7 +42,7 @@ class Config:
 
     def load_json(self, path: str | os.PathLike[str], *, optional: bool = False) -> Self:
         """Load a file that holds one JSON object. It may be missing only if ``optional``."""
-        return self._load_file(Path(path), "JSON", json.loads, optional)
+        return self._load_file(Path(path), "JSON", _parse_json, optional)
 
     def load_toml(self, path: str | os.PathLike[str], *, optional: bool = False) -> Self:
         """Load a TOML file. It may be missing only if ``optional``."""
@@ -124,6 +124,19 @@ class Config:
         if not isinstance(values, dict):
             raise ConfigurationError(f"{path} must hold one object, with the settings as its keys")
         return self.load_mapping(values, source=str(path))
+
+
+def _parse_json(raw: bytes) -> Any:
+    def refusing_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """A section that is pasted in twice would lose its first half without a word."""
+        table: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in table:
+                raise ValueError(f"the key {key!r} appears twice in one object")
+            table[key] = value
+        return table
+
+    return json.loads(raw, object_pairs_hook=refusing_repeats)
 
 
 def _options(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

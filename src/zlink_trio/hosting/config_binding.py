@@ -92,6 +92,8 @@ def _in_force(settings: Sequence[Setting]) -> Sequence[Setting]:
 def bind(settings: Sequence[Setting], key: str, codec: JsonTypeCodec[Any], *, strict: bool) -> Any:
     """The value at ``key``, or ``ConfigurationError`` with the key and source of each mistake."""
     binder = _Binder(key, strict)
+    if key and isinstance(codec.shape, Record):
+        _warn_of_run_together(settings, key, codec.shape)
     data = binder.merge(codec.shape, settings_at(settings, key), ())
     if not binder.problems:
         try:
@@ -99,6 +101,18 @@ def bind(settings: Sequence[Setting], key: str, codec: JsonTypeCodec[Any], *, st
         except Invalid as error:
             binder.note(error.path, error.reason)
     raise ConfigurationError(*binder.problems)
+
+
+def _warn_of_run_together(settings: Sequence[Setting], key: str, section: Record) -> None:
+    """``GAME_SERVER_PORT`` is the usual slip for ``GAME_SERVER__PORT``.
+
+    It is no error, because Kubernetes makes up variables of just that form.
+    """
+    meant = {_loose(key.replace(".", "") + f.wire_name): f.wire_name for f, _ in section.fields}
+    for setting in settings:
+        if len(setting.path) == 1 and (field := meant.get(_loose(setting.path[0]))):
+            hint = "a dot, or __ in a variable's name, goes between the parts"
+            _log.warning("%r", f"{setting.source} does not set {key}.{field}: {hint}")
 
 
 class _Binder:

@@ -46,7 +46,11 @@ class JsonFormatter(logging.Formatter):
             "fields": {key: value for key, value in fields.items() if value is not None} or None,
             "exception": _stack(self, record) or None,
         }
-        return json.dumps({k: v for k, v in entry.items() if v is not None}, default=str)
+        entry = {key: value for key, value in entry.items() if value is not None}
+        try:
+            return json.dumps(entry, default=str, allow_nan=False)
+        except (TypeError, ValueError):  # A field holds NaN, a cycle or a key that JSON lacks.
+            return json.dumps(entry | {"fields": {k: str(v) for k, v in fields.items()}})
 
 
 def _time(record: logging.LogRecord) -> str:
