@@ -48,7 +48,8 @@ class StreamPacket:
 
     def decode(self, cls: type[T]) -> T:
         """Read the payload as ``cls``, or raise ``ProtocolError`` naming the field."""
-        codec: TypeCodec[T] = self._client.node.host.codecs.for_content(cls, self.content_type)
+        codecs = self._client.node.host.codecs.from_clients
+        codec: TypeCodec[T] = codecs.for_content(cls, self.content_type)
         return codec.decode(self.payload)
 
     def __repr__(self) -> str:
