@@ -22,6 +22,7 @@ from zlink_trio.net.tls import FilePath, TlsOptions
 class _Limits(TypedDict, total=False):
     max_header_bytes: int
     max_body_bytes: int
+    max_upload_bytes: int
     max_connections: int
     head_timeout: float
     body_timeout: float

@@ -1,6 +1,6 @@
-"""The two parsers, which turn one complete request head into its parts.
+"""Reads a request's head, and has one of the two parsers turn it into its parts.
 
-A parser never sees more than a head: the session finds where the head and the body end, so the two
+A parser never sees more than a head: other code finds where the head and the body end, so the two
 cannot differ on that. Nor can they differ on what is valid. llhttp takes the usual heads, and h11
 has the last word on every other.
 """
@@ -17,6 +17,7 @@ import h11
 
 from zlink_trio.contracts import ConfigurationError, ProtocolError
 from zlink_trio.http.errors import HttpError
+from zlink_trio.net.connection import Connection
 
 Fields: TypeAlias = dict[bytes, bytes]
 """Headers by lower-case name. The values of a repeated one are joined."""
@@ -49,12 +50,27 @@ def choose_parser(name: str) -> Parser:
     return LlhttpParser().parse
 
 
-def check_unfinished(head: bytes | bytearray, start: int) -> None:
-    """Refuse a head that can never be completed. ``start`` is where its new bytes begin."""
-    if head[:1] == b"\x16":
-        raise ProtocolError("this port speaks plain HTTP, not TLS")
-    if _BARE_LINE_FEED.search(head, start):
-        raise ProtocolError(_LINE_ENDS)
+async def read_head(connection: Connection, data: bytes, limit: int) -> tuple[bytes, bytes]:
+    """The head that begins with ``data``, and what came after it. Both are empty if none came."""
+    head = bytearray()
+    total = 0
+    while data:
+        total += len(data)
+        seen = len(head)
+        head += data if head else data.lstrip(b"\r\n")
+        end = head.find(b"\r\n\r\n", max(seen - 3, 0)) + 4
+        if 4 < end <= limit:
+            return bytes(head[:end]), bytes(head[end:])
+        if total > limit:
+            raise HttpError(431, f"the request head is larger than {limit} bytes")
+        if head[:1] == b"\x16":
+            raise ProtocolError("this port speaks plain HTTP, not TLS")
+        if _BARE_LINE_FEED.search(head, seen):
+            raise ProtocolError(_LINE_ENDS)
+        data = await connection.receive()
+    if head:
+        raise ProtocolError("the request ended before its head was complete")
+    return b"", b""
 
 
 def parse_with_h11(head: bytes) -> Head:

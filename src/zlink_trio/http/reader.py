@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 
 from zlink_trio.contracts import ProtocolError
-from zlink_trio.http.bodies import read_chunked, read_sized, too_large
+from zlink_trio.http.bodies import Upload, too_large
 from zlink_trio.http.errors import HttpError
-from zlink_trio.http.heads import check_unfinished
+from zlink_trio.http.heads import read_head
 from zlink_trio.http.proxies import Client
 from zlink_trio.http.rendering import CLOSE, CONTINUE, KEEP_ALIVE
 from zlink_trio.http.request import HttpRequest
@@ -115,23 +115,8 @@ class RequestReader:
         if data == b"\r\n" and self._skipped != self.count:
             self._skipped = self.count
             return b""
-        head = bytearray()
-        total = 0
-        while data:
-            total += len(data)
-            seen = len(head)
-            head += data if head else data.lstrip(b"\r\n")
-            end = head.find(b"\r\n\r\n", max(seen - 3, 0)) + 4
-            if 4 < end <= limit:
-                self.buffer = bytes(head[end:])
-                return bytes(head[:end])
-            if total > limit:
-                raise HttpError(431, f"the request head is larger than {limit} bytes")
-            check_unfinished(head, seen)
-            data = await self._connection.receive()
-        if head:
-            raise ProtocolError("the request ended before its head was complete")
-        return b""
+        head, self.buffer = await read_head(self._connection, data, limit)
+        return head
 
     async def _read_body(self, request: HttpRequest) -> tuple[bytes, bytes]:
         limits, connection, fields = self._site.limits, self._connection, request._fields
@@ -148,11 +133,10 @@ class RequestReader:
                 raise HttpError(417, "the only expectation that is met is 100-continue")
             if not self.buffer and (chunked or size):
                 connection.send(CONTINUE)
-        if chunked:
-            return await read_chunked(
-                connection, self.buffer, limits.max_body_bytes, limits.max_header_bytes
-            )
-        return await read_sized(connection, self.buffer, size)
+        with Upload(connection, self._site.uploads) as upload:
+            if chunked:
+                return await upload.read_chunked(self.buffer, limits)
+            return await upload.read_sized(self.buffer, size)
 
 
 def _persistence(connection: bytes, modern: bool) -> bytes:

@@ -9,6 +9,7 @@ import trio
 from zlink_trio.contracts import FrameworkError
 from zlink_trio.hosting.health import HealthStatus
 from zlink_trio.hosting.host import Host
+from zlink_trio.http.bodies import Uploads
 from zlink_trio.http.builder import HttpBuilder
 from zlink_trio.http.errors import HttpError
 from zlink_trio.http.heads import Parser, choose_parser, parse_with_h11
@@ -64,6 +65,7 @@ class HttpServer:
             Pipeline(middleware, host, limits.handler_timeout) if middleware else None,
             Observer(host.telemetry, host.alarms, log_access=builder._access_log),
             builder._proxies,
+            Uploads(max(limits.max_upload_bytes, limits.max_body_bytes)),
         )
         host.telemetry.gauge("http.connections.active", "{connection}", self._sessions.__len__)
         for endpoint, tls in builder._listeners():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from zlink_trio.http.bodies import Uploads
 from zlink_trio.http.heads import Parser
 from zlink_trio.http.limits import Limits
 from zlink_trio.http.middleware import Pipeline
@@ -32,6 +33,7 @@ class Site:
     pipeline: Pipeline | None
     observer: Observer
     proxies: Sequence[IpNetwork]
+    uploads: Uploads
     date: DateLine = attrs.Factory(DateLine)
     # Each request starts from a copy, so what one sets never reaches the next.
     variables: contextvars.Context = attrs.Factory(contextvars.copy_context)

@@ -19,7 +19,7 @@ import trio
 from zlink_trio.contracts.errors import CapacityExceeded, sole_cause
 from zlink_trio.net.connection import Connection
 from zlink_trio.net.endpoints import Endpoint
-from zlink_trio.net.network import Acceptor, Network
+from zlink_trio.net.network import BACKLOG, Acceptor, Network
 from zlink_trio.net.pump import Pump
 
 log = logging.getLogger("zlink.net")
@@ -130,8 +130,9 @@ class Listener:
     def stop_accepting(self) -> None:
         """Free the port. Clients that the kernel has already let in are still served."""
         for acceptor in self._acceptors:
-            while self._accept_some(acceptor) == _ACCEPTS_PER_PASS:
-                pass
+            for _ in range(BACKLOG // _ACCEPTS_PER_PASS + 1):  # A flood would never run dry.
+                if self._accept_some(acceptor) != _ACCEPTS_PER_PASS:
+                    break
         self._close_acceptors()
 
     def _close_acceptors(self) -> None:

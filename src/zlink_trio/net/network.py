@@ -13,6 +13,8 @@ import trio
 
 Address = tuple[str, int]
 
+BACKLOG = 0xFFFF  # The kernel lowers it to its own maximum.
+
 
 class Socket(Protocol):
     """The part of a non-blocking ``socket.socket`` that a connection uses.
@@ -71,8 +73,7 @@ class SocketNetwork:
             for address, family in addresses.items():
                 where: Any = (address[0], port, *address[2:])
                 try:
-                    # The kernel lowers the backlog to its own maximum.
-                    sock = socket.create_server(where, family=family, backlog=0xFFFF)
+                    sock = socket.create_server(where, family=family, backlog=BACKLOG)
                 except OSError as error:
                     # "localhost" may name ::1 on a machine that has no IPv6.
                     if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import trio
 
 from zlink_trio import wire
-from zlink_trio.contracts import CapacityExceeded, FrameworkError, NotFound, ShuttingDown
+from zlink_trio.contracts import FrameworkError, NotFound, ShuttingDown
 from zlink_trio.hosting.health import HealthStatus
 from zlink_trio.hosting.host import Host
 from zlink_trio.http import proxies
@@ -123,7 +123,7 @@ class StreamNode:
         """Take over a connection of the HTTP server."""
         response = self._accept(request)
         if not self._capacity.admit(connection):
-            raise self._full()
+            raise self._capacity.refusal()
         try:
             connection.unread(leftover)
             connection.send(response)
@@ -180,9 +180,6 @@ class StreamNode:
                 self._emptied.set()
 
     async def _turn_away(self, websocket: bool, connection: Connection) -> None:
-        full = self._full()
+        full = self._capacity.refusal()
         notice = wire.encode_closing(CloseReason.TransportError, full.message)
         connection.send(refusal(full) if websocket else notice)
-
-    def _full(self) -> CapacityExceeded:
-        return CapacityExceeded(f"the server is at its limit of {self._capacity.limit} connections")

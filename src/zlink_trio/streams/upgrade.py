@@ -10,7 +10,7 @@ from wsproto.utilities import generate_accept_token
 
 from zlink_trio.contracts import ConfigurationError, FrameworkError, ProtocolError, Rejected
 from zlink_trio.http.errors import PHRASES, HttpError, describe_failure
-from zlink_trio.http.heads import check_unfinished, parse_with_h11
+from zlink_trio.http.heads import parse_with_h11, read_head
 from zlink_trio.http.proxies import Client, IpNetwork
 from zlink_trio.http.request import HttpRequest
 from zlink_trio.net.connection import Connection
@@ -92,21 +92,13 @@ def _tokens(value: str) -> list[str]:
 
 async def read_request(connection: Connection, proxies: Sequence[IpNetwork]) -> HttpRequest:
     """Read a request's head, and leave what follows it unread."""
-    head = bytearray()
-    end = -1
-    while end < 0 and len(head) <= MAX_HEAD_BYTES:
-        seen = len(head)
-        if not (data := await connection.receive()):
-            raise ProtocolError("the request ended before its head was complete")
-        head += data
-        if (end := head.find(b"\r\n\r\n", max(seen - 3, 0))) < 0:
-            check_unfinished(head, seen)
-    if not 0 <= end <= MAX_HEAD_BYTES - 4:
-        raise HttpError(431, f"the request head is larger than {MAX_HEAD_BYTES} bytes")
-    method, target, modern, fields = parse_with_h11(bytes(head[: end + 4]))
+    head, rest = await read_head(connection, await connection.receive(), MAX_HEAD_BYTES)
+    if not head:
+        raise ProtocolError("the client left without a handshake")
+    method, target, modern, fields = parse_with_h11(head)
     if not modern:
         raise ProtocolError("a WebSocket handshake needs HTTP/1.1")
-    connection.unread(bytes(head[end + 4 :]))
+    connection.unread(rest)
     return HttpRequest(method, target, fields, Client(connection.peer, connection.secure, proxies))
 
 
