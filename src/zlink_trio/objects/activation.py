@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import time
 import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import trio
 
 from zlink_trio.contracts import (
@@ -22,7 +24,6 @@ from zlink_trio.contracts import (
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.hosting.handlers import failure_of
 from zlink_trio.hosting.signatures import name_of
-from zlink_trio.locations.store import Record
 from zlink_trio.objects import callbacks, endings, membership, orders
 from zlink_trio.objects.base import preset
 from zlink_trio.objects.blueprints import INSTANCE, Blueprint
@@ -165,31 +166,43 @@ async def initialize(cell: Cell, header: dict[str, Any] | None) -> None:
         cell.adopt(header)
 
 
+@attrs.frozen
+class _Found:
+    """What the store had of an object as it was claimed."""
+
+    image: bytes | None = None
+    header: dict[str, Any] = attrs.Factory(dict)
+    state: Any = None
+    expires: float | None = None
+
+
 async def _activate(turn: Turn, trigger: Letter) -> None:
     cell = turn.cell
     objects = cell.objects
     current_origin.set(turn)
     began = objects.alarms.now()
-    image = reply = None
+    found = reply = None
     try:
-        claimed, image, header, state = await _claim(cell, trigger)
-        if not claimed:
+        found = await _claim(cell, trigger)
+        if found is None:
             cell.enqueue(trigger, first=True)
             endings.retire(cell)
             objects.meters.activated(cell, "conflict", began)
             return
         await objects.fence.wait_open()
         with time_to_start(cell):
-            await construct(cell, state)
-            if image is None:
+            await construct(cell, found.state)
+            if found.image is None:
                 reply = await _create(turn, trigger)
             else:
-                await _resume(cell, image.value, header)
+                await _resume(cell, found.image, found.header)
         await turn.commit()
     except FrameworkError as error:
         objects.meters.activated(cell, error.kind.name, began)
         retry = isinstance(error, DataLost) and not cell.owned and _pass_over(cell, trigger)
-        await endings.abandon(cell, image.value if image else None)
+        found = found or _Found()
+        ttl = found.expires and max(0.001, found.expires - time.time())
+        await endings.abandon(cell, found.image, ttl)
         if not retry:
             trigger.fail(error)
         return
@@ -222,32 +235,31 @@ def _pass_over(cell: Cell, trigger: Letter) -> bool:
     return True
 
 
-async def _claim(cell: Cell, trigger: Letter) -> tuple[bool, Record | None, dict[str, Any], Any]:
+async def _claim(cell: Cell, trigger: Letter) -> _Found | None:
     """Try to become the owner. Stored state that will not load stops it before any write."""
     claims = cell.objects.claims
     blueprint = cell.blueprint
-    record = image = state = None
-    header: dict[str, Any] = {}
+    record = image = None
+    found = _Found()
     if not trigger.args["new"]:
         record, image = await claims.read_with_image(cell.key)
     if record is not None and record.stored:
         if record.type != blueprint.type:
-            return False, None, header, state
+            return None
         if trigger.activate not in (None, record.type):
             raise TypeMismatch(f"{label(cell.key)} is of type {record.type!r}")
         if image is None:
             raise DataLost(f"the stored state of {label(cell.key)} is missing")
-        header, state = read_image(cell, image.value)
+        found = _Found(image.value, *read_image(cell, image.value), record.expires)
         cell.generation = record.generation
     elif trigger.activate != blueprint.type:
-        return False, None, header, state
+        return None
     elif (blueprint.kind == INSTANCE) != (trigger.verb in (SEND, REQUEST)):
         raise TypeMismatch(
             f"only an Instance Spot type is started by activate=, and only by that: "
             f"{blueprint.type!r} is of kind {blueprint.kind!r}"
         )
-    claimed = await claims.take(cell, record, image)
-    return claimed, image if claimed else None, header, state
+    return found if await claims.take(cell, record, image) else None
 
 
 async def _create(turn: Turn, trigger: Letter) -> tuple[bytes, bytes]:

@@ -212,7 +212,7 @@ class SpotContext(_Context):
 
     def allow_relocation(self) -> None:
         """Mark a safe point: a move that is waiting happens right after this turn."""
-        self._cell.objects.evacuation.reach_safe_point(self._cell)
+        self._cell.objects.relocator.reach_safe_point(self._cell)
 
 
 @final

@@ -74,8 +74,8 @@ async def run(cell: Any, turns: Turns, now: float) -> bool:
         _refuse(turn, letter, failure)
     if span is not None:
         span.end(failure)
-    if objects.move_between_turns and verb <= EVENT:
-        objects.evacuation.shuffle(cell)
+    if objects.after_turn is not None and verb <= EVENT:
+        objects.after_turn(cell)
     if cell.is_actor:
         cell.turn = None
         cell.offer()

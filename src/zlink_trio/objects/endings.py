@@ -80,14 +80,12 @@ def lose(cell: Any) -> None:
     objects.spawn(dispose, cell)
 
 
-async def abandon(cell: Cell, image: bytes | None) -> None:
+async def abandon(cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
     """Undo an activation that failed, putting back the image that it was resumed from."""
     if cell.owned:
         cell.withdraw()
-        await _release_patiently(cell, image)
-    if not cell.gone:
-        retire(cell)
-    await dispose(cell)
+        await _release_patiently(cell, image, ttl)
+    await _gone(cell)
 
 
 async def end_actor(turn: Turn, actor: ActorCell, *, tell_spot: bool, erase: bool = False) -> None:

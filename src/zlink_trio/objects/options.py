@@ -55,7 +55,7 @@ class ObjectOptions(MeshOptions):
         self._gateway = objects.gateway
         for service in _SERVICES:
             host.provide(service, service(objects))
-        host.runtime._relocator = objects.evacuation
+        host.runtime._relocator = objects.relocator
         host.prepare(lambda: objects.compile(host))
         host.tree.add(Stage.OBJECTS, "Spots and actors", objects)
 

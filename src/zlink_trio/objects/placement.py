@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Final
 import attrs
 
 from zlink_trio.contracts import CapacityExceeded, InvalidOperation, NotFound, Unavailable
+from zlink_trio.hosting.lifecycle import HostState
 from zlink_trio.objects.blueprints import ENTRY, Blueprint
 from zlink_trio.objects.links import FACTS, Link, RemoteLink
 from zlink_trio.objects.records import ACTOR, SPOT
@@ -53,6 +54,11 @@ class Placement:
         self.willing = OPEN
         self.closed_for_good = False
         objects.links.on_loss.append(lambda link: self._seen_types.update(_types(link)))
+        objects.lifecycle.watch(self._host_changed)
+
+    def _host_changed(self, state: HostState) -> None:
+        if state is HostState.DRAINING:
+            self.set_willing(min(self.willing, RELUCTANT))
 
     def set_willing(self, willing: int) -> None:
         self.willing = willing

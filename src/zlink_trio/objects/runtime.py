@@ -39,11 +39,13 @@ from zlink_trio.objects.packets import Packet
 from zlink_trio.objects.placement import Capacity, Placement
 from zlink_trio.objects.pools import Pools
 from zlink_trio.objects.records import OWNER_PREFIX
+from zlink_trio.objects.relocation import Relocator
 from zlink_trio.objects.resolver import Resolver
 from zlink_trio.objects.router import Router
 from zlink_trio.objects.saver import Saver
 from zlink_trio.objects.scheduler import Scheduler
 from zlink_trio.objects.sessions import Sessions
+from zlink_trio.objects.shuffling import shuffle
 from zlink_trio.objects.timers import Ticker
 
 log = logging.getLogger("zlink.objects")
@@ -92,7 +94,7 @@ class Objects:
         self.request_timeout = min(request_timeouts.values())
         self.send_timeout = send_timeout
         self.max_message_bytes = min(mesh.max_message_bytes for mesh in meshes.values())
-        self.move_between_turns = move_between_turns
+        self.after_turn = shuffle if move_between_turns else None
         self.blueprints = {b.namespace + b.type: b for b in blueprints if b.kind != ENTRY}
         self.entry_blueprints = [b for b in blueprints if b.kind == ENTRY]
         self.cells: dict[str, Cell] = {}
@@ -116,7 +118,7 @@ class Objects:
         self.gateway = SessionGateway(self)
         self.multicast = Multicast(self)
         self.moves = Moves(self)
-        self.evacuation = Evacuation(self)
+        self.relocator = Relocator(self)
         self.census = Census(self)
 
     def compile(self, host: Host) -> None:
@@ -180,7 +182,7 @@ class Objects:
             await self._tear_down()
 
     async def drain(self) -> None:
-        await self.evacuation.drain()
+        await Evacuation(self).run()
 
     async def _check_store(self) -> None:
         durable = [b.factory.cls.__name__ for b in self.blueprints.values() if b.factory.durable]

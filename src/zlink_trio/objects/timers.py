@@ -94,8 +94,8 @@ class Timer:
             if self.mark.overrun is Overrun.DELAY_NEXT_TICK:
                 self.due = objects.alarms.now() + period
             objects.ticker.add(self)
-        if objects.move_between_turns:
-            objects.evacuation.shuffle(spot)
+        if objects.after_turn is not None:
+            objects.after_turn(spot)
         return turn.step_aside()
 
     def _advance(self, now: float) -> Tick:

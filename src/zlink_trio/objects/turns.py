@@ -75,6 +75,11 @@ class Turns:
             self.busy = True
             self.objects.scheduler.wake(self)
 
+    def let_run(self) -> None:
+        """Take back one ``held``."""
+        self.held -= 1
+        self.wake()
+
     def next_job(self) -> Any:
         if self.urgent:
             return self.urgent.pop(0)
@@ -319,7 +324,6 @@ async def seize(cell: Cell) -> AsyncIterator[Turn]:
                     yield turn
                     return
         finally:
-            turns.held -= 1
-            turns.wake()
+            turns.let_run()
         async with hold(cell, urgent=False):
             patience = min(patience * 2, 1.0)
