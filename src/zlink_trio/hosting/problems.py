@@ -27,14 +27,21 @@ class Problems:
                 self.add(f"{where}: {problem}" if where else problem)
 
     def check_number(
-        self, name: str, value: object, *, least: float | None = None, whole: bool = False
+        self,
+        name: str,
+        value: object,
+        *,
+        least: float | None = None,
+        most: float = math.inf,
+        whole: bool = False,
     ) -> bool:
         """Whether ``value`` is a finite number above 0, or from ``least`` up. Notes it if not."""
         if isinstance(value, int | float) and not isinstance(value, bool):
             in_range = value < math.inf and (value > 0 if least is None else value >= least)
-            if in_range and (isinstance(value, int) or not whole):
+            if in_range and value <= most and (isinstance(value, int) or not whole):
                 return True
         bound = "above 0" if least is None else f"of at least {least:g}"
+        bound += f" and at most {most:g}" if most < math.inf else ""
         self.add(f"{name} must be a {'whole ' * whole}number {bound}, not {value!r}")
         return False
 

@@ -49,10 +49,11 @@ class LocationOptions(HostOptions):
             self._store_trusted = trust_persistence
             if self._store_override is None:
                 self._store = _as_store(url_or_store)
-        with self._problems.collect("add_location_store"):
-            self._lease_seconds = _seconds("lease", lease)
-        with self._problems.collect("add_location_store"):
-            self._poll_interval = _seconds("poll_interval", poll_interval)
+        check = self._problems.check_number
+        if check("add_location_store: lease", lease, most=_DAY):
+            self._lease_seconds = float(lease)
+        if check("add_location_store: poll_interval", poll_interval):
+            self._poll_interval = float(poll_interval)
         return self
 
     def _install(self, host: Host) -> None:
@@ -78,9 +79,3 @@ def _as_store(given: str | LocationStore) -> LocationStore:
             f"expected a URL or an instance of zl.LocationStore, not {type(given).__name__}"
         )
     return given
-
-
-def _seconds(name: str, value: object) -> float:
-    if not isinstance(value, int | float) or not 0 < value <= _DAY:
-        raise ConfigurationError(f"{name} must be seconds, above 0 and up to a day, not {value!r}")
-    return float(value)
