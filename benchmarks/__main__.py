@@ -67,7 +67,7 @@ def results_of(name: str, row: Row, run: Run) -> list[Result]:
     ] or [Result(name, row.unit, ours)]
 
 
-def _figure(value: float | None, scale: float = 1) -> str:
+def figure(value: float | None, scale: float = 1) -> str:
     if value is None:
         return "-"
     return f"{value * scale:,.0f}" if value * scale >= 100 else f"{value * scale:.3g}"
@@ -76,8 +76,8 @@ def _figure(value: float | None, scale: float = 1) -> str:
 def _cells(sample: Sample | None) -> list[str]:
     if sample is None:
         return ["-"] * 4
-    latencies = [_figure(sample.p50, 1e3), _figure(sample.p99, 1e3)]
-    return [_figure(sample.throughput), *latencies, _figure(sample.memory, 2**-20)]
+    latencies = [figure(sample.p50, 1e3), figure(sample.p99, 1e3)]
+    return [figure(sample.throughput), *latencies, figure(sample.memory, 2**-20)]
 
 
 def table(results: Sequence[Result]) -> str:
@@ -86,7 +86,7 @@ def table(results: Sequence[Result]) -> str:
     lines += [
         [
             *(r.row, r.unit, *_cells(r.ours), r.peer or "-", *_cells(r.theirs)),
-            *(_figure(r.ratio), _figure(r.floor) + " MISSED" * r.below_floor),
+            *(figure(r.ratio), figure(r.floor) + " MISSED" * r.below_floor),
         ]
         for r in sorted(results, key=lambda result: result.headroom)
     ]
@@ -100,6 +100,9 @@ def main() -> int:
     cli.add_argument("rows", nargs="*", metavar="SUITE[/PART OF A ROW'S NAME]")
     cli.add_argument("--list", action="store_true", help="name the rows and run nothing")
     cli.add_argument("--quick", action="store_true", help="one run of 1 s instead of three of 3 s")
+    cli.add_argument(
+        "--seconds", type=float, default=3, help="the length of each of the three runs"
+    )
     cli.add_argument("--no-peers", action="store_true", help="measure only zlink-trio")
     cli.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = cli.parse_args()
@@ -108,7 +111,7 @@ def main() -> int:
         print(*rows, sep="\n")
         return 0
     compileall.compile_dir(ROOT / "src", quiet=1)  # As pip has done for the peers.
-    run = Run(seconds=1, repeats=1, quick=True) if args.quick else Run()
+    run = Run(seconds=1, repeats=1, quick=True) if args.quick else Run(args.seconds)
     results: list[Result] = []
     broken = []
     for name, row in rows.items():

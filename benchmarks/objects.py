@@ -91,6 +91,7 @@ def durable_rows(store: str) -> list[Row]:
 
 
 remote_request = partial(work, "request", store="sqlite", second="remote")
+quiet = partial(work, "quiet", store="sqlite", second="remote")
 
 ROWS = [
     Row(
@@ -119,6 +120,18 @@ ROWS = [
     ),
     Row("idle-100000-spots", work("idle", "--objects", 100_000), unit="% of a core"),
     Row("timers-1000-rooms-20Hz", work("timers", "--objects", 1000), unit="ticks/s"),
+    Row("timers-10000-rooms-20Hz", work("timers", "--objects", 10_000), unit="ticks/s"),
+    Row(
+        "remote-request-nested-10KiB",
+        work("nested", "--state", 10 * 1024, store="sqlite", second="remote"),
+    ),
+    Row("local-request-nested-1KiB", work("nested", "--state", 1024)),
+    Row(
+        "quiet-spot-beside-a-flooded-one",
+        quiet("--callers", 500),
+        [Peer("with no flood", quiet("--callers", 0))],
+        "1 s / p99",
+    ),
     Row("multicast-1000-rooms", work("multicast", "--objects", 1000), unit="events/s"),
     Row("join-one-node", work("join", "--objects", 50), unit="joins/s"),
     Row(

@@ -50,6 +50,16 @@ def items() -> list[Item]:
     return [Item(n, f"an item's name {n:012}", n % 7) for n in range(args.state // 64)]
 
 
+@attrs.frozen
+class Inventory(zl.Request["Inventory"]):
+    items: list[Item]
+
+
+@attrs.frozen
+class Churn(zl.Request[None]):
+    pass
+
+
 @attrs.define
 class Tally:
     total: int = 0
@@ -67,6 +77,16 @@ class Counter(zl.Spot):
     async def add(self, request: Add) -> int:
         self.state.total += request.amount
         return self.state.total
+
+    @zl.handler
+    async def swap(self, request: Inventory) -> Inventory:
+        return request
+
+    @zl.handler
+    def churn(self, request: Churn) -> None:
+        ends = time.perf_counter() + 100e-6
+        while time.perf_counter() < ends:
+            pass
 
 
 class Room(zl.Spot):

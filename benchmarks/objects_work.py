@@ -16,7 +16,7 @@ import zlink_trio as zl
 from benchmarks import objects_app
 from benchmarks.harness import rss
 from benchmarks.mesh_load import Tally
-from benchmarks.objects_app import Add, Event, Text, args, make_app
+from benchmarks.objects_app import Add, Churn, Event, Inventory, Text, args, items, make_app
 from zlink_trio.locations.urls import store_from_url
 
 
@@ -77,6 +77,34 @@ async def request(app: zl.App) -> None:
     await keep_calling(lambda _: spots.request("0", message), args.callers)
 
 
+async def nested(app: zl.App) -> None:
+    spots, message = app.get(zl.SpotClient), Inventory(items())
+    await activate(app, 1)
+    await keep_calling(lambda _: spots.request("0", message), args.callers)
+
+
+async def quiet(app: zl.App) -> None:
+    """One caller of one Spot, while ``--callers`` others keep a second Spot's mailbox busy."""
+    spots = app.get(zl.SpotClient)
+    await activate(app, 2)
+    latencies = []
+
+    async def flood() -> None:
+        while True:
+            await spots.request("1", Churn())
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(args.callers):
+            nursery.start_soon(flood)
+        ends = time.perf_counter() + args.seconds
+        while (began := time.perf_counter()) < ends:
+            await spots.request("0", Add())
+            latencies.append(time.perf_counter() - began)
+            await trio.sleep(0.002)
+        nursery.cancel_scope.cancel()
+    report(1 / statistics.quantiles(latencies, n=100)[98], latencies)
+
+
 async def add(app: zl.App) -> None:
     spots = app.get(zl.SpotClient)
     await activate(app, args.objects)
@@ -100,15 +128,15 @@ async def activation(app: zl.App) -> None:
 
 
 async def idle(app: zl.App) -> None:
-    """Gives the percent of a core that they all use, and the memory of one."""
+    """Gives the percent of a core that they all use, and the memory that they added."""
     await activate(app, 200, "warm")
     before = rss(os.getpid())
     await activate(app, args.objects)
     await trio.sleep(0.5)
     cpu = time.process_time()
-    await trio.sleep(2 * args.seconds)
-    percent = 100 * (time.process_time() - cpu) / (2 * args.seconds)
-    report(percent, [], (rss(os.getpid()) - before) / args.objects)
+    await trio.sleep(3)
+    percent = 100 * (time.process_time() - cpu) / 3
+    report(percent, [], rss(os.getpid()) - before)
 
 
 async def timers(app: zl.App) -> None:
