@@ -162,6 +162,9 @@ class Router:
         link.open = False
         link.leaving = trio.Event()
         self._flush_forwarders(link)
+        for route in self.routes:
+            if route.link is link and route.followed:  # No STALE would come for it.
+                route.went_stale()
         self._objects.spawn(_let_go, link, link.leaving, reply_to)
 
     def _pointing(self, link: Link, args: Any) -> Route | None:

@@ -45,7 +45,17 @@ class Held:
 class Route:
     """While ``held`` is not ``None``, a task is finding the address and letters wait there."""
 
-    __slots__ = ("_flush", "forwarded", "held", "key", "link", "objects", "paused", "stay")
+    __slots__ = (
+        "_flush",
+        "followed",
+        "forwarded",
+        "held",
+        "key",
+        "link",
+        "objects",
+        "paused",
+        "stay",
+    )
 
     def __init__(self, objects: Objects, key: str) -> None:
         self.objects = objects
@@ -55,6 +65,8 @@ class Route:
         self.held: deque[Held] | None = None
         self.paused: trio.Event | None = None  # The object's mailbox is full of one-way messages.
         self.forwarded = False  # It carries letters that were accepted for an ended stay.
+        # Its letters may wait at this stay under the name of the node that passed them on.
+        self.followed = False
         self._flush: Waiter | None = None
 
     @property
@@ -85,7 +97,7 @@ class Route:
             self.link.deliver(flush, self.stay)
 
     def point(self, link: Link | None, stay: str = "") -> None:
-        self.link, self.stay = link, stay
+        self.link, self.stay, self.followed = link, stay, False
         self.resume()
 
     def resume(self) -> None:
@@ -132,6 +144,7 @@ class Route:
         self.objects.router.repaired(self)
 
     async def _follow_flush(self, flush: Waiter) -> None:
+        flushed = self.stay
         try:
             _, address = await flush.wait()
         except FrameworkError:
@@ -139,4 +152,7 @@ class Route:
         else:
             mesh, node, stay = orjson.loads(address)
             self.point(self.objects.links.find(mesh, node), stay)
+            self.followed = True
         self._flush = None
+        if self.link is not None and self.link.leaving is not None and self.stay != flushed:
+            self.went_stale()
