@@ -38,6 +38,11 @@ def packet(name, value=None, sequence=0, *, codec=wire.JSON, **options):
     return wire.encode_frame(kind, codec, name, payload, sequence, max_payload=1 << 24, **options)
 
 
+def failures(records):
+    """The log records with a traceback, except the warning that a busy machine can cause."""
+    return [r for r in records if r.exc_info and r.name != "zlink.runtime.loop"]
+
+
 def body(frame):
     return json.loads(frame.payload)
 

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from tests.streams.probe import Probe, Text
-from tests.streams.rig import Journal, body, head, packet, serving
+from tests.streams.rig import Journal, body, failures, head, packet, serving
 from tests.support.hosts import until
 from zlink_trio import CloseReason, wire
 
@@ -69,7 +69,7 @@ async def test_damaged_input_never_escapes_its_session(caplog):
                 pass
             await peer.aclose()
         await until(lambda: edge.sessions == 0)
-    assert not [record for record in caplog.records if record.exc_info]
+    assert not failures(caplog.records)
 
 
 async def test_a_frame_may_arrive_a_byte_at_a_time():

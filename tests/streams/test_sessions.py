@@ -7,7 +7,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 import zlink_trio as zl
 from tests.streams.probe import Echo, Probe, Text
-from tests.streams.rig import Journal, body, packet, serving
+from tests.streams.rig import Journal, body, failures, packet, serving
 from tests.support.hosts import until
 from zlink_trio import CloseReason, wire
 from zlink_trio.connector import open_connector
@@ -93,7 +93,7 @@ async def test_failures_are_answered_without_internals_and_the_session_lives(cap
             assert (await peer.error("Echo", payload))[0] == "ProtocolError"
         assert (await peer.error("Echo", b"\x00", codec=wire.PROTOBUF))[0] == "ProtocolError"
         assert await peer.call("Echo", b'\xef\xbb\xbf{"text":"bom"}') == {"text": "bom"}
-    assert [r.getMessage() for r in caplog.records if r.exc_info] == ["Probe.crash failed"]
+    assert [r.getMessage() for r in failures(caplog.records)] == ["Probe.crash failed"]
 
 
 async def test_a_one_way_packet_that_fails_gets_an_error_without_a_sequence():

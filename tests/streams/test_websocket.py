@@ -9,7 +9,7 @@ from websockets.trio.client import connect
 
 import zlink_trio as zl
 from tests.streams.probe import Probe
-from tests.streams.rig import Journal, body, dial, head, packet, serving
+from tests.streams.rig import Journal, body, dial, failures, head, packet, serving
 from tests.support.hosts import make_app, until
 from zlink_trio import CloseReason, wire
 
@@ -120,7 +120,7 @@ async def test_no_handshake_ends_the_listener(transport, caplog):
             await peer.stream.send_all(head(url)[:cut])
             await peer.aclose()
         assert await (await edge.dial(transport)).call("Echo", {"text": ""}) == {"text": ""}
-    assert not [record for record in caplog.records if record.exc_info]
+    assert not failures(caplog.records)
 
 
 @both_listeners

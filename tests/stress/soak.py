@@ -87,7 +87,15 @@ class Soak:
             self.faults.append(f"a graceful stop exited {code}:\n{node.process.output[-1500:]}")
 
     async def measure(self):
-        return await self.nodes[0].vitals() | {"keys": int(self.redis.command("DBSIZE"))}
+        return await self.nodes[0].vitals() | {"keys": len(self.keys())}
+
+    def keys(self):
+        """All but the mark that each killed node leaves, provided that it is set to expire."""
+        return sorted(
+            key
+            for key in self.redis.command("KEYS", "*")
+            if ":evicted/" not in key or self.redis.command("PTTL", key) == "-1"
+        )
 
     def show(self, when, sample):
         values = [*(sample[name] for name in GROWTH), self.load.counts.total()]
@@ -114,7 +122,7 @@ class Soak:
         self.show("idle", idle)
         self.faults += [f"{name}: {idle[name]} when idle, {fresh[name]} when new" for name in over]
         if "keys" in over:
-            print(sorted(self.redis.command("KEYS", "*")))
+            print(self.keys())
 
 
 def main():

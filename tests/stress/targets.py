@@ -16,7 +16,7 @@ import trio.testing
 from wsproto.frame_protocol import FrameProtocol, Opcode, ParseFailed
 
 import zlink_trio as zl
-from tests.streams.rig import head, packet
+from tests.streams.rig import failures, head, packet
 from tests.stress import game
 from tests.stress.tamper import tampering
 from tests.support.web import request
@@ -83,8 +83,7 @@ class _Tracebacks(logging.Handler):
         self.errors = []
 
     def emit(self, record):
-        if record.exc_info:
-            self.errors.append(record.exc_info[1])
+        self.errors += [failure.exc_info[1] for failure in failures([record])]
 
 
 @contextlib.contextmanager

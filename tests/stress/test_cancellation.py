@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import gc
 import os
 
 import pytest
 import trio
 
 import zlink_trio as zl
+from tests.streams.rig import failures
 from tests.stress import game
 from tests.stress.nodes import Certificate
 from tests.support.hosts import make_app
@@ -57,11 +59,12 @@ async def at_each_moment(attempt, caplog):
         with trio.fail_after(30):
             fuse = await attempt(passes)
         assert held() == before, passes
-        assert not [record.getMessage() for record in caplog.records if record.exc_info], passes
+        assert not failures(caplog.records), passes
         if fuse.passes >= 0:
             break
         passes += STRIDE
     assert passes > 2 * STRIDE
+    gc.collect()  # What was left unclosed or unawaited warns now, not in a later test.
 
 
 @pytest.mark.parametrize("how", ["cancel", "stop"])
