@@ -301,3 +301,15 @@ async def test_a_full_matchmade_room_moves_and_stays_full(autojump_clock):
         await world.nodes[0].stop()
         assert await world.seats(first) == ["ada", "bob"]
         assert await world.actors.request("cyd", Match()) != first
+
+
+async def test_join_any_does_not_wait_for_a_room_whose_node_has_died(autojump_clock):
+    async with game(node()) as world:
+        await world.player("ada")
+        old_room = await world.actors.request("ada", Match())
+        await world.cluster.add_node(node())
+        await world.nodes[0].crash()
+        await world.player("bob")
+        began = trio.current_time()
+        assert await world.actors.request("bob", Match()) != old_room
+        assert trio.current_time() - began < 1

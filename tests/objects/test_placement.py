@@ -182,6 +182,26 @@ async def test_the_metrics_count_objects_and_never_name_one(autojump_clock):
         assert value("object.capacity.limit", capacity_scope="spot") == 9
         assert value("spot.type.capacity.limit", stable_type="room") == 5
         assert value("instance_spot.activations", outcome="ready") == 1
+        requests = {"surface": "spot", "mesh_name": "game"}
+        assert value("mesh_node.requests.inflight", **requests) == 0
+        async with stuck(world, "secret-counter"):
+            with pytest.raises(zl.DeadlineExceeded):
+                await world.spots.request("secret-counter", Add(), timeout=1)
+            assert value("mesh_node.requests.inflight", **requests) == 1
+        assert value("mesh_node.request.timeouts", **requests) == 1
+        assert value("object.activation.active") == value("object.capacity.reserved") == 0
         assert b"secret" not in metrics.prometheus()()[1]
         await world.spot_manager.close(ref)
         assert value("spot.type.capacity.active", stable_type="room") == 0
+
+
+async def test_a_takeover_is_counted(autojump_clock):
+    async with game(node(), node(weight=0)) as world:
+        first, _ = world.nodes
+        await world.spots.request("c", Add(), activate="counter")
+        heir = await world.cluster.add_node(node())
+        metrics = heir.get(zl.Metrics).enable()
+        await first.crash()
+        await trio.sleep(16)
+        assert await world.spots.request("c", Add(), activate="counter") == 1
+        assert metrics.value("zlink.instance_spot.takeovers", outcome="claimed") == 1

@@ -308,5 +308,6 @@ SEEDS = {
         b"\0" + _frame(mesh_wire.CREDIT, b'["objects",1,1]') + _frame(mesh_wire.BYE, b'["a","b"]'),
         b"\0" + _frame(mesh_wire.ERROR, b'[1,true,"a","b"]'),
         b"\0" + _frame(64, _LETTER, b'{"page":"a"}'),
+        *(b"\0" + _frame(op, b'["spot/page/a","s"]') for op in range(65, 79)),
     ],
 }

@@ -10,10 +10,11 @@ from typing import Any
 import trio
 from trio.lowlevel import ParkingLot, checkpoint, checkpoint_if_cancelled
 
-from zlink_trio.contracts import DeadlineExceeded, FrameworkError, ShuttingDown, Unavailable
+from zlink_trio.contracts import DeadlineExceeded, ShuttingDown, Unavailable
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.mesh.context import MetadataPolicy
 from zlink_trio.mesh.intake import Intake
+from zlink_trio.mesh.meters import RequestMeters
 from zlink_trio.mesh.node import MeshNode, Role
 from zlink_trio.mesh.outgoing import Outgoing
 from zlink_trio.mesh.peer import Peer, too_large
@@ -75,14 +76,7 @@ class Caller(Sender, abc.ABC):
             "mesh": node.name if node.plan.role is Role.MESH else None,
             "channel": channel or None,
         }
-        labels = {"mesh_name": node.name, "surface": self._surface}
-        telemetry = self._telemetry
-        self._in_flight = telemetry.up_down("mesh_node.requests.inflight", "{request}", **labels)
-        self._timeouts = telemetry.counter("mesh_node.request.timeouts", "{request}", **labels)
-        self._durations = {
-            outcome: telemetry.histogram("mesh_node.request.duration", outcome=outcome, **labels)
-            for outcome in ("succeeded", "failed", "cancelled")
-        }
+        self._meters = RequestMeters(self._telemetry, node.name, self._surface)
 
     @abc.abstractmethod
     def _pick(self, target: str, lane: str) -> Peer | None:
@@ -118,7 +112,7 @@ class Caller(Sender, abc.ABC):
         span = failure = None
         if telemetry.tracing:
             span = telemetry.call(self._surface, outgoing.packet, kind="request", **self._fields)
-        self._in_flight.value += 1
+        self._meters.in_flight.value += 1
         try:
             lane, head = outgoing.address(metadata, span.carrier if span else "", chain)
             while True:
@@ -149,12 +143,11 @@ class Caller(Sender, abc.ABC):
                 now = self._now()
         except BaseException as error:
             failure = error
-            self._timeouts.value += isinstance(error, DeadlineExceeded)
             raise
         finally:
-            self._in_flight.value -= 1
+            self._meters.in_flight.value -= 1
             if telemetry.metering:
-                self._durations[_outcome(failure)].record(self._now() - began)
+                self._meters.record(self._now() - began, failure)
             if span is not None:
                 span.end(failure)
             failure = None  # The traceback holds this frame.
@@ -227,9 +220,3 @@ class Caller(Sender, abc.ABC):
 
     def wake_waiting(self) -> None:
         self._changes.unpark_all()
-
-
-def _outcome(error: BaseException | None) -> str:
-    if error is None:
-        return "succeeded"
-    return "failed" if isinstance(error, FrameworkError) else "cancelled"

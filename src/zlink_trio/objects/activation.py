@@ -30,7 +30,7 @@ from zlink_trio.objects.blueprints import INSTANCE, Blueprint
 from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
 from zlink_trio.objects.contexts import ActorContext, SpotContext
 from zlink_trio.objects.letters import CREATE, REQUEST, SEND, Letter
-from zlink_trio.objects.placement import CLOSED
+from zlink_trio.objects.placement import CLOSED, MAX_STARTING
 from zlink_trio.objects.records import SPOT, label, split_image
 from zlink_trio.objects.timers import stored_mark
 from zlink_trio.objects.turns import Turn
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("zlink.objects")
 
 START_SECONDS = 60.0
-MAX_STARTING = 16384
 _MAX_READERS = 12  # Nodes that are tried for one stored state.
 
 
@@ -70,7 +69,7 @@ def begin(objects: Objects, letter: Letter, stay: str) -> bool:
     if placement.starting >= MAX_STARTING and letter.reply_to is not None:
         letter.fail(CapacityExceeded(f"{MAX_STARTING} objects are starting on the node already"))
         return True
-    placement.starting += 1
+    blueprint.starting += 1
     cell = new_cell(objects, blueprint, letter.key, stay)
     cell.starting = True
     objects.spawn(_activate, occupy(cell, letter.args.get("chain", "")), letter)
@@ -207,7 +206,7 @@ async def _activate(turn: Turn, trigger: Letter) -> None:
             trigger.fail(error)
         return
     finally:
-        objects.placement.starting -= 1
+        cell.blueprint.starting -= 1
     objects.meters.activated(cell, "ready", began)
     cell.starting, cell.live = False, True
     if isinstance(cell, ActorCell):
@@ -259,7 +258,9 @@ async def _claim(cell: Cell, trigger: Letter) -> _Found | None:
             f"only an Instance Spot type is started by activate=, and only by that: "
             f"{blueprint.type!r} is of kind {blueprint.kind!r}"
         )
-    return found if await claims.take(cell, record, image) else None
+    won = await claims.take(cell, record, image)
+    cell.objects.meters.claimed(cell, takeover=bool(record and record.host), won=won)
+    return found if won else None
 
 
 async def _create(turn: Turn, trigger: Letter) -> tuple[bytes, bytes]:

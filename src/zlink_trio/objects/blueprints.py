@@ -161,6 +161,7 @@ class Blueprint:
         self.callbacks: dict[str, Callback] = {}
         self.timers: dict[str, TimerMark] = {}
         self.cells: dict[Any, None] = {}
+        self.starting = 0
         self.recent_turns = 0  # Since the last census.
         self._timer_methods: dict[str, Callback] = {}
         self._hints: set[str] = set()

@@ -15,6 +15,7 @@ from zlink_trio.contracts.metadata import checked_metadata
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.mesh.waiter import Waiter, call_deadline
 from zlink_trio.objects.letters import NO_ARGS, REQUEST, SEND, Letter
+from zlink_trio.objects.meters import WatchedCall
 from zlink_trio.objects.records import key_of, label
 from zlink_trio.objects.runtime import Objects
 
@@ -84,9 +85,9 @@ class Caller:
             args = {**args, "chain": chain}
             route = objects.router.route(key)
         span = None
-        if objects.telemetry.tracing:
-            span = objects.telemetry.call(self._surface, name, **{self._surface: object_id})
-            args = {**args, "trace": span.carrier}
+        if objects.telemetry.tracing or objects.telemetry.metering:
+            span = WatchedCall(objects, self._surface, name, object_id, route.link)
+            args = {**args, **span.arguments}
         link = route.link
         if timeout is None and link is not None:
             deadline = call_deadline(objects.alarms.now(), link.timeout)

@@ -19,6 +19,7 @@ from zlink_trio.locations.layout import Descriptor
 from zlink_trio.mesh.node import MeshNode
 from zlink_trio.mesh.peer import Inbound, Peer
 from zlink_trio.mesh.waiter import ReplyTo, Waiter
+from zlink_trio.objects import forms
 from zlink_trio.objects.letters import NO_ARGS, Letter
 
 if TYPE_CHECKING:
@@ -196,7 +197,10 @@ class Links:
         if peer.ready:
             if peer not in self._remote:
                 self._remote[peer] = RemoteLink(self._objects, mesh, peer)
-            self._remote[peer].facts = peer.facts.get(FACTS, {})
+            if forms.FACTS(facts := peer.facts.get(FACTS)):
+                self._remote[peer].facts = facts or {}
+            elif facts is not None:
+                peer.link.doom("its facts about objects have the wrong shape")
         elif (link := self._remote.pop(peer, None)) is not None:
             link.open = False
             if link.leaving is not None:
@@ -241,7 +245,7 @@ class Links:
         objects.later(lease.seconds / 2, decide)
 
     def _letter_came(self, message: Inbound) -> None:
-        verb, key, name, content_type, activate, args, stay, place = orjson.loads(message.head)
+        verb, key, name, content_type, activate, args, stay, place = forms.read_letter(message.head)
         letter = Letter(
             verb,
             key,
@@ -257,4 +261,5 @@ class Links:
 
     def _op_came(self, op: Op, message: Inbound) -> None:
         link = self._remote[message.peer]
-        self.receivers[op](link, orjson.loads(message.head), message.body, message)
+        args = forms.read(message.head, forms.OPS.get(op.name))
+        self.receivers[op](link, args, message.body, message)

@@ -26,6 +26,9 @@ RELUCTANT: Final = 1
 CLOSED: Final = 0
 
 
+MAX_STARTING: Final = 16384
+
+
 class NoNode(Unavailable):
     """No node can take the object just now."""
 
@@ -50,7 +53,6 @@ class Placement:
         self._started = time.time()
         self._seen_types: set[str] = set()
         self.counts = {(mesh, space): 0 for mesh in capacities for space in (SPOT, ACTOR)}
-        self.starting = 0
         self.willing = OPEN
         self.closed_for_good = False
         objects.links.on_loss.append(lambda link: self._seen_types.update(_types(link)))
@@ -81,6 +83,10 @@ class Placement:
                 link.facts = facts
                 link.mesh.announce(FACTS, facts)
                 objects.links.note_change()
+
+    @property
+    def starting(self) -> int:
+        return sum(blueprint.starting for blueprint in self._objects.blueprints.values())
 
     def has_room(self, blueprint: Blueprint, more: int = 1, in_all: int = 1) -> bool:
         """Whether ``more`` of this type fit, among ``in_all`` Spots or actors."""

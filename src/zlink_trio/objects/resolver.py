@@ -12,7 +12,7 @@ import trio
 
 from zlink_trio.contracts import FrameworkError, NotFound, ShuttingDown, Unavailable
 from zlink_trio.mesh.waiter import Waiter
-from zlink_trio.objects.letters import CLOSE, WAKING, Letter
+from zlink_trio.objects.letters import ADMIT, CLOSE, WAKING, Letter
 from zlink_trio.objects.placement import NoNode
 from zlink_trio.objects.records import ObjectRecord, label
 from zlink_trio.objects.routes import Held, Route
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 WAIT_SECONDS: Final = 5.0
 """How long a call waits for the store, the owner or a node with the type to become reachable."""
 
+_MATCH_SECONDS: Final = 0.25  # Any other room will do for Join.any, so it hardly waits for one.
 _MAX_PLACEMENTS: Final = 16
 
 
@@ -35,6 +36,8 @@ class Resolver:
         if letter.reply_to is None and posted is None:
             # Its sender was told that it is on its way, so it outlasts a dead owner's lease.
             return now + WAIT_SECONDS + 2 * self._objects.locations.lease.seconds
+        if letter.verb == ADMIT and "pool" in letter.args and letter.activate is None:
+            return now + _MATCH_SECONDS
         # Just ahead of the caller's own timeout, which could not say that nothing ran.
         return min(now + WAIT_SECONDS, (posted or letter).deadline - 0.03)
 

@@ -12,11 +12,12 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, Final
 
-import orjson
 import trio
 
 from zlink_trio.contracts import CapacityExceeded, DeadlineExceeded, FrameworkError, Unavailable
 from zlink_trio.mesh.waiter import Waiter
+from zlink_trio.mesh.wire import WireError
+from zlink_trio.objects import forms
 from zlink_trio.objects.letters import FLUSH, Letter
 from zlink_trio.objects.records import label
 
@@ -147,10 +148,10 @@ class Route:
         flushed = self.stay
         try:
             _, address = await flush.wait()
-        except FrameworkError:
+            mesh, node, stay = forms.read(address, forms.ADDRESS)
+        except (FrameworkError, WireError):
             self.point(None)
         else:
-            mesh, node, stay = orjson.loads(address)
             self.point(self.objects.links.find(mesh, node), stay)
             self.followed = True
         self._flush = None
