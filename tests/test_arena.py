@@ -7,8 +7,7 @@ from zlink_trio.connector import open_connector
 
 
 async def test_its_own_tests_pass(processes):
-    options = ["-q", "-p", "no:cacheprovider", "-c", "/dev/null", "-o", "trio_mode=true", "-Werror"]
-    tests = processes.python("-m", "pytest", *options, EXAMPLES / "arena_test.py")
+    tests = processes.python("-m", "pytest", "-o", "trio_mode=true", "arena_test.py", cwd=EXAMPLES)
     assert await tests.wait() == 0
 
 

@@ -1,6 +1,6 @@
 """Tests of arena.py on the test kit: whole clusters in memory, on a virtual clock.
 
-pytest -o trio_mode=true arena_test.py
+In this folder: python -m pytest -o trio_mode=true arena_test.py
 """
 
 from collections import Counter
