@@ -32,8 +32,9 @@ GROWTH = {
     "descriptors": (0.1, 10),
     "keys": (0.2, 30),
 }
-# By how much an idle node may differ from a new one. Idle tasks are kept for the next burst.
-LEFT_OVER = {"tasks": 20, "descriptors": 2, "keys": 0}
+# By how much an idle node may differ from a new one. Up to 32 tasks wait for the next turns, and
+# a few for the next channel messages.
+LEFT_OVER = {"tasks": 40, "descriptors": 2, "keys": 0}
 
 
 class Soak:
