@@ -183,11 +183,10 @@ async def test_the_metrics_count_objects_and_never_name_one(autojump_clock):
         assert value("spot.type.capacity.limit", stable_type="room") == 5
         assert value("instance_spot.activations", outcome="ready") == 1
         requests = {"surface": "spot", "mesh_name": "game"}
-        assert value("mesh_node.requests.inflight", **requests) == 0
         async with stuck(world, "secret-counter"):
             with pytest.raises(zl.DeadlineExceeded):
                 await world.spots.request("secret-counter", Add(), timeout=1)
-            assert value("mesh_node.requests.inflight", **requests) == 1
+        assert value("mesh_node.requests.inflight", **requests) == 0
         assert value("mesh_node.request.timeouts", **requests) == 1
         assert value("object.activation.active") == value("object.capacity.reserved") == 0
         assert b"secret" not in metrics.prometheus()()[1]

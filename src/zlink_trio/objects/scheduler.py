@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # One queue gives way after a slice, and all of them give the loop back after a pass.
 _SLICE_SECONDS: Final = 0.001
 _SLICE_JOBS: Final = 256
-_DURABLE_SLICE_JOBS: Final = 16  # Their write sets out sooner, and overlaps the later turns.
+_DURABLE_SLICE_JOBS: Final = 256  # Their write sets out sooner, and overlaps the later turns.
 _PASS_SECONDS: Final = 0.01
 _MAX_IDLE_RUNNERS: Final = 32
 
