@@ -93,6 +93,7 @@ async def test_at_any_moment_of_a_stop_that_moves_rooms_and_wallets(new_app, cap
             outer.start_soon(stop_after, app, peer)
             with Fuse(passes, nursery.cancel_scope.cancel) as fuse, trio.CancelScope(shield=True):
                 await app.stop()
+        assert app._lifecycle.state is zl.HostState.STOPPED
         return fuse
 
     async def stop_after(app, peer):

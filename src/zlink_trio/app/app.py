@@ -206,9 +206,11 @@ class App:
                         state = HostState.STOPPED
                     elif not isinstance(host.tree.crash, Exception):
                         raise host.tree.crash  # sys.exit() keeps its code.
-                except trio.Cancelled:
-                    lifecycle.mark_forced(ForceReason.INTERRUPTED)
-                    state = HostState.STOPPED
+                except BaseException as error:
+                    # Each task that was cancelled adds a Cancelled of its own to the group.
+                    if BaseExceptionGroup("", [error]).split(trio.Cancelled)[1] is None:
+                        lifecycle.mark_forced(ForceReason.INTERRUPTED)
+                        state = HostState.STOPPED
                     raise
                 finally:
                     if state is HostState.ERROR:

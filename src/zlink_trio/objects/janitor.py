@@ -10,7 +10,14 @@ import trio
 from zlink_trio.contracts import DataLost, FrameworkError
 from zlink_trio.locations.lease import lease_key
 from zlink_trio.locations.store import ABSENT, LocationStore, Record, pages
-from zlink_trio.objects.records import OBJECT_PREFIX, OWNER_PREFIX, ObjectRecord, eviction_mark
+from zlink_trio.objects.records import (
+    OBJECT_PREFIX,
+    OWNER_PREFIX,
+    SEATS_PREFIX,
+    SPOT,
+    ObjectRecord,
+    eviction_mark,
+)
 
 if TYPE_CHECKING:
     from zlink_trio.objects.runtime import Objects
@@ -51,7 +58,19 @@ async def _sweep(store: LocationStore, host_id: str) -> None:
             freed = {record.key: record.version for record in page if _is_left(record, host_id)}
             if freed and not await store.commit(dead | freed, [eviction_mark(host_id)], [*freed]):
                 return
+    await _unlist_freed_rooms(store)
     await store.commit(dead, deletes=[OWNER_PREFIX + host_id])
+
+
+async def _unlist_freed_rooms(store: LocationStore) -> None:
+    """A later joiner would use such a listing up, but its matchmaking key may never come again."""
+    async with contextlib.aclosing(pages(store, SEATS_PREFIX)) as listing:
+        async for page in listing:
+            for seat in page:
+                spot_id = seat.key.removeprefix(SEATS_PREFIX).partition("/")[2]
+                if spot_id:
+                    no_room = {OBJECT_PREFIX + SPOT + spot_id: ABSENT, seat.key: seat.version}
+                    await store.commit(no_room, deletes=[seat.key])
 
 
 def _is_left(stored: Record, host_id: str) -> bool:
