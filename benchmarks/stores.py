@@ -13,7 +13,7 @@ from functools import partial
 import trio
 
 import zlink_trio as zl
-from benchmarks.harness import LOAD_CORE, Peer, Row, Run, Sample, free_port, server
+from benchmarks.harness import Peer, Row, Run, Sample, free_port, server
 
 VALUE = bytes(1024)
 
@@ -31,7 +31,7 @@ def fresh_store(kind: str) -> Iterator[str]:
         port = free_port()
         command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", folder]
         command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
-        with server(command, port=port, core=LOAD_CORE):
+        with server(command, port=port, core=None):
             yield f"redis://127.0.0.1:{port}"
 
 

@@ -45,8 +45,8 @@ class Ledger:
             self._sealed.append(output)
             self._advance()
 
-    def settle(self) -> None:
-        """Take the images. If one cannot be saved, raise and change nothing."""
+    def settle(self, last: Output | None = None) -> None:
+        """Take the images, with ``last`` to follow. If one cannot be saved, raise, unchanged."""
         if self._spoiled is not None:
             raise self._spoiled.copy()
         changed = []
@@ -62,7 +62,10 @@ class Ledger:
         if self._open:
             self._sealed += self._open
             self._open = []
-        self._advance()
+        if last is not None:
+            self._sealed.append(last)
+        if self._writing is None:
+            self._advance()
 
     def undo(self) -> None:
         dropped, self._open = self._open, []

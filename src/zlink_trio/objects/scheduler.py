@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 # One queue gives way after a slice, and all of them give the loop back after a pass.
 _SLICE_SECONDS: Final = 0.001
 _SLICE_JOBS: Final = 256
-_DURABLE_SLICE_JOBS: Final = 256  # Their write sets out sooner, and overlaps the later turns.
 _PASS_SECONDS: Final = 0.01
 _MAX_IDLE_RUNNERS: Final = 32
 
@@ -110,7 +109,7 @@ class Scheduler:
         """Run the jobs of one queue for a slice of time. Gives the time afterwards."""
         now, fence = self._objects.alarms.now, self._objects.fence
         slice_end = time + _SLICE_SECONDS
-        for _ in range(_SLICE_JOBS if turns.ledger is None else _DURABLE_SLICE_JOBS):
+        for _ in range(_SLICE_JOBS):
             if time >= fence.open_until:
                 self._frozen.append(turns)
                 return time

@@ -234,11 +234,12 @@ class Turn(Origin):
         """End with a commit point, and reply once that is saved."""
         turns = self.turns
         objects = turns.objects
-        free = turns.ledger is None and not self.cell.gone
-        if free and objects.alarms.now() < objects.fence.open_until:
+        ledger, here = turns.ledger, not self.cell.gone
+        if ledger is None and here and objects.alarms.now() < objects.fence.open_until:
             reply_to.reply(head, body)
+        elif ledger is not None and here and self.holding and not turns.closed:
+            ledger.settle((reply_to.reply, (head, body), reply_to.fail))
         else:
-            self.settle()
             self.emit(reply_to.reply, (head, body), reply_to.fail, settled=True)
 
     def settle(self) -> None:
