@@ -1,6 +1,6 @@
 """Spots and actors, each against a stated baseline. Two nodes are two processes, a core each.
 
-Requests carry 1 KiB each way. Both SQLite and Redis sync every write to disk before they answer.
+Requests carry 1 KiB each way. Unless a row says otherwise, each write is synced to disk.
 """
 
 from __future__ import annotations
@@ -139,6 +139,7 @@ ROWS = [
         work("join", "--objects", 50, store="sqlite", second="peer"),
         unit="joins/s",
     ),
+    durable_rows("redis-everysec")[0],
     *(row for store in SHARED for row in durable_rows(store)),
     *(
         Row(

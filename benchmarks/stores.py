@@ -23,14 +23,24 @@ Workload = Callable[[zl.LocationStore, Run], Awaitable[Sample]]
 
 @contextlib.contextmanager
 def fresh_store(kind: str) -> Iterator[str]:
-    """The URL of an empty store. Redis, like SQLite, syncs each write to disk before it answers."""
+    """The URL of an empty store. Redis, like SQLite, syncs each write to disk before it answers.
+
+    With "redis-everysec" it syncs once a second, which is its default.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        if kind != "redis":
+        if not kind.startswith("redis"):
             yield f"sqlite:///{folder}/store.db" if kind == "sqlite" else "memory://"
             return
         port = free_port()
         command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", folder]
-        command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
+        command += [
+            "--save",
+            "",
+            "--appendonly",
+            "yes",
+            "--appendfsync",
+            kind.partition("-")[2] or "always",
+        ]
         with server(command, port=port, core=None):
             yield f"redis://127.0.0.1:{port}"
 

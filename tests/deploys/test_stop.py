@@ -303,6 +303,20 @@ async def test_an_idle_room_is_parked_with_its_timers(durable, autojump_clock):
         assert len(world.heard("beat")) == 4
 
 
+async def test_a_periodic_timer_s_first_delay_outlasts_a_stop(autojump_clock):
+    async with open_world() as world:
+        old = await world.host("old")
+        await world.room("r", 1)
+        await world.run("r", lambda r: r.context.start_timer("beat", r.ring, delay=200, period=1))
+        await old.stop()
+        await world.host("new")
+        assert await world.items("r") == [1]
+        await trio.sleep(100)
+        assert world.heard("beat") == []
+        await trio.sleep(105)
+        assert len(world.heard("beat")) >= 4
+
+
 async def test_members_and_a_pending_one_shot_keep_a_room_awake(autojump_clock):
     async with open_world() as world:
         await world.host("a", room={"idle_timeout": 10})

@@ -58,13 +58,15 @@ class Alarms:
     def _file(self, alarm: Alarm) -> None:
         if alarm._slot != inf:
             self._slots[alarm._slot].pop(alarm, None)
-        slot = alarm._slot = max(alarm.deadline, 0) * _SLOTS_PER_SECOND // 1 + 1
-        if slot not in self._slots:
-            self._slots[slot] = {}
+        deadline = alarm.deadline
+        slot = alarm._slot = int(deadline * _SLOTS_PER_SECOND) + 1 if deadline > 0 else 1
+        try:
+            self._slots[slot][alarm] = None
+        except KeyError:
+            self._slots[slot] = {alarm: None}
             heapq.heappush(self._order, slot)
             if self._order[0] == slot:
                 self._sleep.deadline = slot / _SLOTS_PER_SECOND
-        self._slots[slot][alarm] = None
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         task_status.started()

@@ -120,7 +120,7 @@ def read_image(cell: Cell, image: bytes) -> tuple[dict[str, Any], Any]:
 def _is_sound(header: dict[str, Any], text: bytes) -> bool:
     try:
         for fields in header.get("timers", {}).values():
-            if stored_mark(fields).period is None:
+            if stored_mark(fields).period is None or fields["at"] is not None:
                 math.isfinite(fields["at"])
             if not isinstance(fields["method"], str) or "at" not in fields:
                 return False

@@ -79,10 +79,8 @@ class Caller:
         route = objects.router.routes.young.get(key) or objects.router.route(self._key(object_id))
         name, payload = packet.name, packet.encode(message)
         args = _arguments(metadata, mesh) if metadata or mesh else NO_ARGS
-        if (current_origin.get() is not None or not objects.running) and (
-            chain := await self._leave_turn()
-        ):
-            args = {**args, "chain": chain}
+        if current_origin.get() is not None or not objects.running:
+            args = {**args, "chain": chain} if (chain := await self._leave_turn()) else args
             route = objects.router.route(key)
         span = None
         if objects.telemetry.tracing or objects.telemetry.metering:
@@ -99,18 +97,8 @@ class Caller:
         timed = link is None or link.peer is None or not route.is_direct
         waiter = Waiter(objects.alarms, deadline if timed else inf)
         shared = message if packet.shareable else None
-        letter = Letter(
-            REQUEST,
-            key,
-            name,
-            packet.content_type,
-            payload,
-            activate,
-            args,
-            waiter,
-            deadline,
-            shared,
-        )
+        form = packet.content_type
+        letter = Letter(REQUEST, key, name, form, payload, activate, args, waiter, deadline, shared)
         route.send(letter)
         try:
             head, body = await waiter.wait()

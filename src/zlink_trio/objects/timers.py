@@ -57,7 +57,7 @@ class Timer:
         self.mark = mark
         self.callback = spot.blueprint.timer_method(method)
         self.due = inf
-        self.wall_due: float | None = None  # A one-shot's time as it is stored.
+        self.wall_due: float | None = None  # As stored: a first run that is not one period away.
         self.delivered = self.scheduled = 0
         self.entry: list[Any] | None = None
 
@@ -73,6 +73,8 @@ class Timer:
         tick = self._advance(now)
         if period is None:
             timers.cancel(self.name)
+        elif self.wall_due is not None:
+            timers.first_run_done(self)
         turn = Turn(spot, turns, holding=True)
         current_origin.set(turn)
         objects = spot.objects
@@ -133,7 +135,7 @@ class Timers:
         self.cancel(name)
         self.running[name] = timer
         timer.due = self._spot.objects.alarms.now() + delay
-        if mark.period is None:
+        if mark.period is None or delay != mark.period:
             timer.wall_due = time.time() + delay
         self._spot.objects.ticker.add(timer)
         return timer
@@ -144,6 +146,9 @@ class Timers:
         if timer is not None:
             self._spot.objects.ticker.remove(timer)
         return timer is not None
+
+    def first_run_done(self, timer: Timer) -> None:
+        timer.wall_due = self._header = None
 
     def stop(self) -> None:
         for name in list(self.running):
@@ -181,9 +186,10 @@ class Timers:
 
     def _restart(self, name: str, fields: dict[str, Any], soonest: float) -> None:
         mark = stored_mark(fields)
-        delay = mark.period or max(soonest, fields["at"] - time.time())
+        at = fields["at"]
+        delay = (mark.period or 0) if at is None else max(soonest, at - time.time())
         try:
-            self.start(name, fields["method"], mark, delay).wall_due = fields["at"]
+            self.start(name, fields["method"], mark, delay).wall_due = at
         except ConfigurationError as error:
             log.error("the timer %r of %s is dropped: %s", name, label(self._spot.key), error)
 
