@@ -73,7 +73,7 @@ async def test_rooms_freeze_in_an_outage_and_resume_with_their_memory(durable, a
             node.store.cut()
         await trio.sleep(4)
         assert await world.items("r") == [1]
-        await trio.sleep(LEASE * 2 / 3 - 3.5)
+        await trio.sleep(LEASE * 2 / 3 - 4)
         ticks = len(world.heard("beat"))
         with pytest.raises(zl.Unavailable, match="frozen") as refusal:
             await world.items("r")

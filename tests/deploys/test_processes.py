@@ -187,9 +187,11 @@ async def test_a_kill_at_any_step_leaves_one_owner(store, processes, tmp_path, r
 
 async def test_rooms_keep_their_memory_through_redis_outages(checking, redis_server):
     async def frozen():
-        counts = [(writer, len(writer.failures)) for writer in checker.writers]
-        await until(lambda: all(len(writer.failures) > count for writer, count in counts), PATIENCE)
-        await trio.sleep(3)  # A whole lease more.
+        await trio.sleep(5)  # Well past the lease. A turn that ended just then keeps its reply.
+        accepted = [len(writer.accepted) for writer in checker.writers]
+        await trio.sleep(1)
+        assert [len(writer.accepted) for writer in checker.writers] == accepted
+        assert any(writer.failures for writer in checker.writers)
 
     async def instances():
         found = [await checker.read(writer.log) for writer in checker.writers]

@@ -1,6 +1,7 @@
 """A node under a memory cap, against crowds of clients that never finish what they begin."""
 
 import contextlib
+import os
 import re
 import socket
 
@@ -10,6 +11,7 @@ import trio
 from tests.streams.rig import head, packet
 from tests.stress.game import Echo
 from tests.stress.nodes import OFFSETS, Certificate, Node, block_of_ports
+from tests.support.hosts import until
 from tests.support.web import request
 from zlink_trio.connector import open_connector
 
@@ -71,12 +73,14 @@ def zeromq_ports(node):
     return map(int, ports)
 
 
+def descriptors(node):
+    """Counted from outside: with none left, the node could not read its own."""
+    return len(os.listdir(f"/proc/{node.process.pid}/fd"))
+
+
 async def back_to(node, fresh):
-    with trio.move_on_after(30):
-        while (now := await node.vitals())["descriptors"] > fresh["descriptors"]:
-            await trio.sleep(0.2)
-    assert now["descriptors"] <= fresh["descriptors"]
-    return now
+    await until(lambda: descriptors(node) <= fresh["descriptors"], 30)
+    return await node.vitals()
 
 
 async def assert_serves_and_stops(node):
@@ -133,5 +137,6 @@ async def test_a_node_recovers_when_strangers_have_taken_every_descriptor(make_n
         port = next(zeromq_ports(node))
         for _ in range(120):
             await crowd.join(port, GREETING + READY)
+        await until(lambda: descriptors(node) >= 148)
         await back_to(node, fresh)
         await assert_serves_and_stops(node)

@@ -109,7 +109,7 @@ class Cell(Alarm):
             if letter.args and (chain := letter.args.get("chain")):
                 self.refuse_cycle(chain)
             if objects.fence.frozen and verb in REFUSABLE:
-                raise Unavailable(f"{label(self.key)} is frozen until the store is back")
+                raise self._frozen()
             if inbox and (
                 len(inbox) >= factory.max_queued or self.waiting_bytes >= factory.max_queued_bytes
             ):
@@ -153,6 +153,20 @@ class Cell(Alarm):
             ):
                 self.resume_senders()
         return letter
+
+    def refuse_waiting(self) -> None:
+        """The host has frozen. Callers can be told now that nothing ran; the rest keeps."""
+        waiting = self.inbox or ()
+        if refused := [letter for letter in waiting if letter.verb in REFUSABLE]:
+            self.inbox = deque(letter for letter in waiting if letter.verb not in REFUSABLE) or None
+            self.waiting_bytes -= sum(len(letter.payload) for letter in refused)
+            if self.inbox is None:
+                self.resume_senders()
+            for letter in refused:
+                letter.fail(self._frozen())
+
+    def _frozen(self) -> Unavailable:
+        return Unavailable(f"{label(self.key)} is frozen until the store is back")
 
     def resume_senders(self) -> None:
         links, self.paused = self.paused, None

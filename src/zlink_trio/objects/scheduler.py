@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Final
 import trio
 
 from zlink_trio.contracts.origin import current_origin
+from zlink_trio.objects.cells import Cell
 from zlink_trio.objects.turns import Grant, Turns
 
 if TYPE_CHECKING:
@@ -111,7 +112,11 @@ class Scheduler:
         slice_end = time + _SLICE_SECONDS
         for _ in range(_SLICE_JOBS):
             if time >= fence.open_until:
+                fence.frozen = True
                 self._frozen.append(turns)
+                for job in list(turns.queue or ()):
+                    if isinstance(job, Cell):
+                        job.refuse_waiting()
                 return time
             job = turns.next_job()
             if job is None:
