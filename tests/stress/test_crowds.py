@@ -79,7 +79,8 @@ def descriptors(node):
 
 
 async def back_to(node, fresh):
-    await until(lambda: descriptors(node) <= fresh["descriptors"], 30)
+    # Its own count included the connection that asked for it and the folder that it listed.
+    await until(lambda: descriptors(node) <= fresh["descriptors"] - 2, 30)
     return await node.vitals()
 
 
