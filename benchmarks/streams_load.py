@@ -136,7 +136,8 @@ class Load:
 
     def _receive(self, member: Member) -> None:
         try:
-            data = member.socket.recv(1 << 16)
+            # More than a round of messages, or listeners fall behind speakers and are cut off.
+            data = member.socket.recv((1 << 16) + 64 * self._job.work.padding)
         except ssl.SSLWantReadError:
             return
         if not data:

@@ -161,6 +161,24 @@ async def test_a_creation_commits_once_at_its_end(autojump_clock):
         assert await world.keys("object/spot/refused", "state/spot/refused") == []
 
 
+async def test_a_creation_can_commit_early_and_a_refusal_still_erases_it(autojump_clock):
+    stored = []
+
+    async def create(room):
+        room.state.items.append(1)
+        await room.context.commit()
+        stored.append((await world.stored("spot/r"))["items"])
+        raise zl.Rejected("no")
+
+    async with open_world() as world:
+        await world.host("a", durable=True)
+        world.hooks["create"] = create
+        with pytest.raises(zl.Rejected):
+            await world.room("r")
+        assert stored == [[1]]
+        assert await world.keys("object/spot/r", "state/spot/r") == []
+
+
 async def test_a_failed_turn_keeps_the_turns_before_it_that_share_its_write(autojump_clock):
     def fail(room):
         room.note(Note(0))

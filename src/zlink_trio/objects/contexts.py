@@ -54,7 +54,10 @@ class _Context:
 
     async def commit(self) -> None:
         """Save the durable state as it is now. A later failure of this turn goes back to here."""
-        await _running_turn("commit()").commit()
+        turn = _running_turn("commit()")
+        if turn.cell.starting and turn.cell.saved is None:
+            turn.cell.enrol()  # A creation otherwise stores nothing until it has succeeded.
+        await turn.commit()
 
 
 @final

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 FACTS = "objects"
 _LETTER = 64
+_KEPT_HEADS = 4096
+_KEPT_HEAD_BYTES = 256
 
 
 class Op(enum.IntEnum):
@@ -156,6 +158,7 @@ class Links:
         self.receivers: dict[Op, Receiver] = {}
         self.on_loss: list[Callable[[Link], None]] = []
         self.changed = trio.Event()
+        self._heads: dict[bytes, list[Any]] = {}
         self._remote: dict[Peer, RemoteLink] = {}
         for mesh in meshes.values():
             mesh.watch_peers(functools.partial(self._peer_changed, mesh))
@@ -245,7 +248,9 @@ class Links:
         objects.later(lease.seconds / 2, decide)
 
     def _letter_came(self, message: Inbound) -> None:
-        verb, key, name, content_type, activate, args, stay, place = forms.read_letter(message.head)
+        head = message.head
+        fields = self._heads.get(head) or self._read_head(head)
+        verb, key, name, content_type, activate, args, stay, place = fields
         letter = Letter(
             verb,
             key,
@@ -258,6 +263,15 @@ class Links:
             message.deadline,
         )
         self._remote[message.peer].receive(letter, stay, place)
+
+    def _read_head(self, head: bytes) -> list[Any]:
+        """A busy object gets the same few heads again and again, so the short ones are kept."""
+        fields = forms.read_letter(head)
+        if len(head) <= _KEPT_HEAD_BYTES:
+            if len(self._heads) >= _KEPT_HEADS:
+                self._heads.clear()
+            self._heads[head] = fields
+        return fields
 
     def _op_came(self, op: Op, message: Inbound) -> None:
         link = self._remote[message.peer]
