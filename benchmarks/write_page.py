@@ -19,8 +19,16 @@ from benchmarks.harness import ROOT, Sample
 
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/images/performance.svg"
-CHARTED_SUITES = ("http", "mesh", "streams", "connector")
-OTHER_PRODUCTS = ("Sanic", "FastAPI", "grpc", "Colyseus", "websockets", "python-socketio")
+CHARTED_SUITES = ("http", "mesh", "streams", "connector", "codecs", "hosting")
+OTHER_PRODUCTS = (
+    "Sanic",
+    "FastAPI",
+    "grpc",
+    "Colyseus",
+    "websockets",
+    "python-socketio",
+    "msgspec",
+)
 
 
 def read(files: list[str]) -> list[Result]:
@@ -51,7 +59,7 @@ def table(results: list[Result]) -> str:
         lines.append(
             [
                 r.row.partition("/")[2],
-                f"{figure(r.ours.throughput)} {r.unit}",
+                f"{figure(r.ours.throughput)} {f'({r.unit})' if r.unit[0] == '1' else r.unit}",
                 *(_latency(r.ours), _memory(r.ours), r.peer or ""),
                 figure(r.theirs.throughput) if r.theirs else "",
                 *(_latency(r.theirs), _memory(r.theirs)),
@@ -76,14 +84,14 @@ def chart(results: list[Result]) -> str:
     height = 44 + 17 * len(bars)
 
     def x(ratio: float) -> float:
-        return round(560 + 75 * math.log2(ratio), 1)
+        return round(520 + 62 * math.log2(ratio), 1)
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 940 {height}" '
         'font-family="sans-serif" font-size="11" fill="#222">',
         f'<rect width="940" height="{height}" fill="#fff"/>',
     ]
-    for mark in (0.5, 1, 2, 4, 8, 16):
+    for mark in (0.25, 0.5, 1, 2, 4, 8, 16, 32):
         shade = "#222" if mark == 1 else "#ddd"
         parts.append(f'<path d="M{x(mark)} 26V{height - 8}" stroke="{shade}"/>')
         parts.append(f'<text x="{x(mark)}" y="19" text-anchor="middle">{mark}x</text>')
@@ -92,7 +100,7 @@ def chart(results: list[Result]) -> str:
         left, right = sorted((x(1), x(ratio)))
         colour = "#2a7ab0" if ratio >= 1 else "#d1495b"
         parts += [
-            f'<text x="440" y="{top + 10}" text-anchor="end">{escape(name)}</text>',
+            f'<text x="370" y="{top + 10}" text-anchor="end">{escape(name)}</text>',
             f'<rect x="{left}" y="{top}" width="{right - left:.1f}" height="12" fill="{colour}"/>',
             f'<text x="{right + 4:.1f}" y="{top + 10}">{figure(ratio)}x</text>',
         ]
