@@ -48,6 +48,7 @@ class Arrival:
         if self._parcel.get("trial"):
             await self._try_out(reply_to)
             return
+        failure: FrameworkError | None = None
         try:
             await self._let_things_settle()
             self._make_room()
@@ -56,14 +57,16 @@ class Arrival:
             cells = [turn.cell for turn in self._turns]
             tokens = [entry["token"] for entry in self._entries]
             if not await self._objects.claims.take_over(cells, tokens):
-                raise Unavailable(f"{label(cells[0].key)} changed hands during its move")
-        except Exception as error:
-            # Said with certainty: the records are unchanged, or name some third node.
-            reply_to.fail(failure_of(error, log, "a move").copy(may_have_run=False))
-            await self._undo()
-        else:
+                # The source's tokens are no good either, so it has to ask the store.
+                failure = Unavailable(f"{label(cells[0].key)} changed hands", may_have_run=True)
+        except Exception as error:  # The records are surely unchanged.
+            failure = failure_of(error, log, "a move").copy(may_have_run=False)
+        if failure is None:
             reply_to.reply(b"", b"")
             await self._start(cells)
+        else:
+            reply_to.fail(failure)
+            await self._undo()
 
     async def _try_out(self, reply_to: ReplyTo) -> None:
         (entry,) = self._entries

@@ -196,7 +196,7 @@ async def _close(
 async def _park_idle(turn: Turn, spot: SpotCell) -> None:
     """Park, or carry on if the state cannot be stored."""
     objects = spot.objects
-    term = objects.locations.lease.term
+    term = objects.fence.checked_term
     try:
         spot.verify(spot.capture())
     except FrameworkError as error:

@@ -39,7 +39,7 @@ class Fence(Alarm):
         self._lease = objects.locations.lease
         self.open_until = -inf
         self._last_open = inf
-        self._term = 0
+        self.checked_term = 0
         self._checking = False
         self._opened = trio.Event()
 
@@ -49,7 +49,7 @@ class Fence(Alarm):
 
     async def start(self) -> None:
         await self._register()
-        self._term = self._lease.term
+        self.checked_term = self._lease.term
         self._lease.watch(self._renewed)
         self._renewed()
 
@@ -68,7 +68,7 @@ class Fence(Alarm):
         self.frozen = True
 
     def _renewed(self) -> None:
-        if self._lease.term != self._term:
+        if self._lease.term != self.checked_term:
             self.open_until, self.frozen = -inf, True
             if not self._checking:
                 self._checking = True
@@ -83,7 +83,7 @@ class Fence(Alarm):
 
     async def _check(self) -> None:
         objects = self._objects
-        while (term := self._lease.term) != self._term:
+        while (term := self._lease.term) != self.checked_term:
             # Past this, a mark that says we were evicted may have expired.
             reclaim = objects.alarms.now() - self._last_open < EVICTION_MEMORY
             cells = list(objects.cells.values())
@@ -97,7 +97,7 @@ class Fence(Alarm):
             except FrameworkError:
                 await trio.sleep(0.1)
             else:
-                self._term = term
+                self.checked_term = term
         for link in objects.links.local.values():
             link.mesh.announce("store_id", objects.locations.store_id)  # A wipe can change it.
         self._checking = False

@@ -69,7 +69,7 @@ class Moves:
         images = [cell.saved if cell.durable and cell.saved else _image(cell) for cell in cells]
         entries = [_entry(cell, image) for cell, image in zip(cells, images, strict=True)]
         parcel = {"cells": entries, "seat": seat, "chain": turn.chain()}
-        term = objects.locations.lease.term
+        term = objects.fence.checked_term
         for cell in cells:
             cell.live = cell.owned = False
         try:
