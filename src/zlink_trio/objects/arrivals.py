@@ -10,6 +10,7 @@ import trio
 
 from zlink_trio.contracts import (
     CapacityExceeded,
+    FrameworkError,
     NotFound,
     ShuttingDown,
     Unavailable,
