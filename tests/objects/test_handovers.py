@@ -73,3 +73,23 @@ async def test_a_source_does_not_resume_what_its_target_took_and_then_lost(autoj
         await trio.sleep(30)
         assert not witness.revived
         assert (await first.request("b", Read())).entries == [1, 2]
+
+
+@pytest.mark.parametrize("attempt", range(10))  # trio runs the cancelled tasks in a random order.
+async def test_a_source_cancelled_during_a_move_runs_no_more_turns(attempt, autojump_clock):
+    witness = Witness()
+
+    def keeper(options):
+        options.services().add_singleton(witness)
+        caller(options).add_instance_spot_factory("book", Book)
+
+    async with cluster(keeper, nodes=1) as nodes, trio.open_nursery() as nursery:
+        (source,) = nodes.nodes
+        await source.get(zl.SpotClient).request("b", Append(1), activate="book")
+        target = await nodes.add_node()
+        nodes.delay(target, source, seconds=2, one_way=True)
+        nursery.start_soon(source.get(zl.FrameworkRuntime).relocate)
+        await trio.sleep(1)
+        await source.crash()
+        nursery.cancel_scope.cancel()
+        assert (len(witness.lives["b"]), witness.revived) == (2, set())

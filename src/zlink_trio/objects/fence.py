@@ -40,7 +40,7 @@ class Fence(Alarm):
         self.open_until = -inf
         self._last_open = inf
         self.checked_term = 0
-        self._checking = False
+        self._checking = self._closed = False
         self._opened = trio.Event()
 
     @property
@@ -67,7 +67,14 @@ class Fence(Alarm):
     def ring(self) -> None:
         self.frozen = True
 
+    def close(self) -> None:
+        """For good. A handover that was cancelled halfway must not give its object another turn."""
+        self._closed = self.frozen = True
+        self.open_until = -inf
+
     def _renewed(self) -> None:
+        if self._closed:
+            return
         if self._lease.term != self.checked_term:
             self.open_until, self.frozen = -inf, True
             if not self._checking:

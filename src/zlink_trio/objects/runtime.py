@@ -177,6 +177,7 @@ class Objects:
                     await trio.sleep_forever()
                 finally:
                     self._nursery, self.running = None, False
+                    self.fence.close()
                     self.scheduler.stop()
         finally:
             await self._tear_down()
