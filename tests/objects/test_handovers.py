@@ -4,7 +4,7 @@ import pytest
 import trio
 
 import zlink_trio as zl
-from tests.objects.simulation import Append, Book, Note, Read, Witness
+from tests.objects.simulation import Append, Book, Enter, Lobby, Note, Player, Read, Room, Witness
 from zlink_trio.testing import Fault, cluster
 
 
@@ -93,3 +93,36 @@ async def test_a_source_cancelled_during_a_move_runs_no_more_turns(attempt, auto
         await source.crash()
         nursery.cancel_scope.cancel()
         assert (len(witness.lives["b"]), witness.revived) == (2, set())
+
+
+async def test_a_lost_room_s_slow_write_never_overwrites_its_member(autojump_clock):
+    def member(options):
+        options.add_location_store(zl.MemoryStore(), lease=2)
+        options.services().add_singleton(Witness)
+        return caller(options).add_entry_spot(Lobby).add_spot_factory("room", Room)
+
+    def keeper(options):
+        member(options).add_actor_factory("player", Player, durable=True)
+
+    async def append_in_vain():
+        with pytest.raises(zl.FrameworkError):
+            await actors.request("ann", Append(1), timeout=30)
+
+    async with cluster(keeper, nodes=1) as nodes, trio.open_nursery() as nursery:
+        (first,) = nodes.nodes
+        actors, manager = first.get(zl.ActorClient), first.get(zl.ActorManager)
+        await manager.get_or_create("player", "ann")
+        await actors.request("ann", Enter("r"))
+        second = await nodes.add_node(member)
+        first.store.delay(before=20)
+        nursery.start_soon(append_in_vain)
+        await trio.sleep(0.01)
+        first.store.cut()
+        await trio.sleep(5)
+        assert (await second.get(zl.SpotManager).get_or_create("room", "r")).created
+        first.store.heal()
+        await trio.sleep(2)
+        assert await actors.request("ann", Append(2)) == 0
+        await trio.sleep(20)
+        assert await manager.destroy(await manager.find("ann"))
+        assert (await actors.request("ann", Read())).entries == [2]

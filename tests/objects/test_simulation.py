@@ -33,7 +33,7 @@ def test_it_catches_writes_that_skip_the_ownership_token(monkeypatch):
         puts = [zl.Put(f"state/{cell.key}", image) for cell, image in images.items()]
         if all(cell.image_version for cell in images):
             await self._store.commit({}, puts)
-            return []
+            return None
         return await save(self, images)
 
     monkeypatch.setattr(Claims, "save", unfenced_save)

@@ -73,15 +73,18 @@ class Claims:
         deletes = [OBJECT_PREFIX + key, STATE_PREFIX + key]
         return await self._store.commit(expect, puts, deletes) is not None
 
-    async def save(self, images: Mapping[Cell, bytes]) -> list[Cell]:
-        """Commit durable state. If some objects are no longer ours, give those, unwritten."""
+    async def save(self, images: Mapping[Cell, bytes]) -> list[Cell] | None:
+        """Commit durable state, and give ``None``.
 
-        def batch() -> _Batch:
-            puts = [Put(STATE_PREFIX + cell.key, image) for cell, image in images.items()]
-            first = [cell for cell in images if not (cell.token and cell.image_version)]
-            return puts + [self._record(cell, stored=True) for cell in first], []
-
-        return [cell for cell in images if cell.gone] or await self._write(images, batch, True)
+        Otherwise nothing was written: the tokens have been read again, and this gives the objects
+        that are no longer ours. Whether the images still stand is for the caller to say.
+        """
+        if gone := [cell for cell in images if cell.gone]:
+            return gone
+        puts = [Put(STATE_PREFIX + cell.key, image) for cell, image in images.items()]
+        first = [cell for cell in images if not (cell.token and cell.image_version)]
+        puts += [self._record(cell, stored=True) for cell in first]
+        return None if await self._try(images, puts, []) else await self._refresh(images, True)
 
     async def release(self, cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
         """Give an object up, leaving ``image`` to resume from, or nothing at all.
@@ -204,23 +207,26 @@ class Claims:
         self, cells: Collection[Cell], batch: Callable[[], _Batch], reclaim: bool
     ) -> list[Cell]:
         """Apply a batch as the owner of ``cells``, or give those that are lost, unwritten."""
-        while True:
-            expect = {}
-            for cell in cells:
-                expect[OBJECT_PREFIX + cell.key] = cell.token
-                expect[STATE_PREFIX + cell.key] = cell.image_version
-            puts, deletes = batch()
-            version = await self._store.commit(expect, puts, deletes)
-            if version is not None:
-                written = {put.key for put in puts}
-                for cell in cells:
-                    if OBJECT_PREFIX + cell.key in written:
-                        cell.token = version
-                    if STATE_PREFIX + cell.key in written:
-                        cell.image_version = version
-                return []
+        while not await self._try(cells, *batch()):
             if lost := await self._refresh(cells, reclaim):
                 return lost
+        return []
+
+    async def _try(self, cells: Collection[Cell], puts: list[Put], deletes: list[str]) -> bool:
+        expect = {}
+        for cell in cells:
+            expect[OBJECT_PREFIX + cell.key] = cell.token
+            expect[STATE_PREFIX + cell.key] = cell.image_version
+        version = await self._store.commit(expect, puts, deletes)
+        if version is None:
+            return False
+        written = {put.key for put in puts}
+        for cell in cells:
+            if OBJECT_PREFIX + cell.key in written:
+                cell.token = version
+            if STATE_PREFIX + cell.key in written:
+                cell.image_version = version
+        return True
 
     async def _refresh(self, cells: Collection[Cell], reclaim: bool) -> list[Cell]:
         """Read the tokens again, and give the cells that are no longer ours.

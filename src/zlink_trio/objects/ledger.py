@@ -92,6 +92,10 @@ class Ledger:
         _refuse(dropped, _lost())
 
     @property
+    def closed(self) -> bool:
+        return self._turns.closed
+
+    @property
     def dirty_bytes(self) -> int:
         return sum(map(len, self._dirty.values()))
 
@@ -113,6 +117,9 @@ class Ledger:
 
     def write_failed(self, images: dict[Cell, bytes], cause: FrameworkError | None) -> None:
         """Every turn since the last good write built on state that is not saved: all fail."""
+        if self.closed:
+            self.written()
+            return
         error = _lost()
         if cause is not None:
             log.warning("a durable write failed, and its turns with it: %s", cause)

@@ -52,6 +52,7 @@ def strand(actor: ActorCell) -> None:
     detach(actor)
     if actor.durable and actor.saved is not None:
         actor.image = actor.saved  # What the room had yet to commit went with it.
+        actor.unsure = True
         actor.roll_back()
     attach(actor, objects.entries[actor.blueprint.mesh])
     objects.sessions.cut(actor, Unbound.LOST)

@@ -8,6 +8,7 @@ from zlink_trio.contracts import FrameworkError
 from zlink_trio.objects.ledger import Ledger
 
 if TYPE_CHECKING:
+    from zlink_trio.objects.cells import Cell
     from zlink_trio.objects.runtime import Objects
 
 _BATCH_LEDGERS: Final = 64
@@ -34,18 +35,33 @@ class Saver:
             self._gathering = None
         pending = {ledger: ledger.begin_write() for ledger in ledgers}
         try:
-            while images := {cell: i for some in pending.values() for cell, i in some.items()}:
-                if not (lost := await objects.claims.save(images)):
-                    break
-                objects.fence.drop(lost)
-                for ledger in [ledger for ledger in pending if pending[ledger].keys() & lost]:
-                    ledger.write_failed(pending.pop(ledger), None)
+            await self._save(pending)
         except FrameworkError as error:
-            for ledger, some in pending.items():
-                ledger.write_failed(some, error)
+            for ledger, images in pending.items():
+                ledger.write_failed(images, error)
             return
-        for cell, image in images.items():
+        for cell, image in _images(pending).items():
             cell.saved, cell.unsure = image, False
         await objects.fence.wait_open()
         for ledger in pending:
             ledger.written()
+
+    async def _save(self, pending: dict[Ledger, dict[Cell, bytes]]) -> None:
+        """Write what ``pending`` holds, after failing and removing the ledgers with lost cells."""
+        while images := _images(pending):
+            lost = await self._objects.claims.save(images)
+            if lost is None:
+                return
+            self._objects.fence.drop(lost)
+            for ledger in [ledger for ledger in pending if pending[ledger].keys() & lost]:
+                ledger.write_failed(pending.pop(ledger), None)
+
+
+def _images(pending: dict[Ledger, dict[Cell, bytes]]) -> dict[Cell, bytes]:
+    """A closed ledger's are left out: its room's members may have committed newer ones by now."""
+    return {
+        cell: image
+        for ledger, images in pending.items()
+        if not ledger.closed
+        for cell, image in images.items()
+    }
