@@ -34,6 +34,15 @@ def has_fields(tp: Any) -> bool:
     )
 
 
+@attrs.frozen
+class _Frozen:
+    """All frozen attrs classes share one ``__setattr__``."""
+
+
+def is_frozen_attrs(cls: type) -> bool:
+    return inspect.getattr_static(cls, "__setattr__") is vars(_Frozen)["__setattr__"]
+
+
 def is_typed_dict(cls: type) -> bool:
     return issubclass(cls, dict) and hasattr(cls, "__required_keys__")
 

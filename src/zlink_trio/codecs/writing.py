@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import collections
-import inspect
 from collections import abc
 from typing import Any
 
-import attrs
-
 from zlink_trio.codecs import checks
-from zlink_trio.codecs.fields import is_typed_dict
+from zlink_trio.codecs.fields import is_frozen_attrs, is_typed_dict
 from zlink_trio.codecs.shapes import (
     Anything,
     Choice,
@@ -28,11 +25,6 @@ from zlink_trio.codecs.shapes import (
 from zlink_trio.codecs.source import Generator, Path
 
 _SETS = (set, frozenset)
-
-
-@attrs.frozen
-class _Frozen:
-    """All frozen attrs classes share one ``__setattr__``."""
 
 
 class Writer(Generator):
@@ -135,7 +127,7 @@ class Writer(Generator):
 
     def _instance(self, shape: Record, value: str, path: Path) -> str:
         entries = []
-        frozen = inspect.getattr_static(shape.cls, "__setattr__") is vars(_Frozen)["__setattr__"]
+        frozen = is_frozen_attrs(shape.cls)
         for field, inner in shape.fields:
             inside = (*path, repr(field.wire_name))
             item = self.attempt(f"{value}.{field.name}", "AttributeError", "is not set", inside)

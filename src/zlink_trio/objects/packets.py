@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-
 from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.base import TypeCodec
+from zlink_trio.codecs.fields import is_frozen_attrs
 from zlink_trio.codecs.json import JsonTypeCodec
 from zlink_trio.codecs.shapes import Choice, OneOf, Plain, Record, Shape
 from zlink_trio.contracts import CapacityExceeded, packet_name
 from zlink_trio.contracts.messages import reply_type
-
-
-@attrs.frozen
-class _Frozen:
-    pass
 
 
 class Packet:
@@ -63,5 +56,5 @@ def _is_frozen(cls: Any) -> bool:
     if dataclasses.is_dataclass(cls):
         frozen = bool(cls.__dataclass_params__.frozen)  # type: ignore[union-attr]
     else:
-        frozen = inspect.getattr_static(cls, "__setattr__") is vars(_Frozen)["__setattr__"]
+        frozen = is_frozen_attrs(cls)
     return frozen and not cls.__dictoffset__ and not hasattr(cls, "__getattr__")
