@@ -1,23 +1,27 @@
 """Builds an instance without calling a generated ``__init__`` that would only store its arguments.
 
 A frozen class stores each field through ``object.__setattr__``, which costs more than parsing and
-checking it. Any class with code of its own in the way is built by calling it.
+checking it. The shortcut is taken only if every name in the ``__init__`` is one that we know. So a
+class with a hook, a converter or anything that a later attrs may add is built by calling it.
 """
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Generic
 
-import attrs
-
+from zlink_trio.codecs.fields import Field
 from zlink_trio.codecs.shapes import Record
 from zlink_trio.codecs.source import Generator
 
-_HOOKS = ("__attrs_pre_init__", "__attrs_post_init__", "__post_init__")
+# What attrs and dataclasses use to store a field, and attrs to decide on validating.
+_PLUMBING = frozenset(
+    {"_cached_setattr_get", "__setattr__", "__dict__", "NOTHING", "_config", "_run_validators"}
+)
 
 
 def can_assemble(record: Record) -> bool:
@@ -46,21 +50,28 @@ def _only_stores(record: Record) -> bool:
     cls: Any = record.cls
     if cls.__new__ is not object.__new__ or type(cls) is not type:
         return False
-    if any(hasattr(cls, name) for name in _HOOKS):
-        return False
     init = getattr(vars(cls).get("__init__"), "__code__", None)
-    if init is None or "_attrs_cached_hash" in (*init.co_names, *init.co_consts):
+    if init is None or not _is_generated(init):
         return False
-    if attrs.has(cls):
-        generated = init.co_filename.startswith("<attrs generated") and not any(
-            a.converter or getattr(a.default, "takes_self", False) for a in attrs.fields(cls)
-        )
-    else:
-        generated = init.co_filename == "<string>"
-    return generated and all(
+    used = {*init.co_names, *(text for text in init.co_consts if isinstance(text, str))}
+    return used <= _PLUMBING.union(*(_names_for(field) for field, _ in record.fields)) and all(
         field.parameter and (_is_slot(cls, field.name) or not _is_descriptor(cls, field.name))
         for field, _ in record.fields
     )
+
+
+def _is_generated(init: types.CodeType) -> bool:
+    by_dataclasses = init.co_qualname == "__create_fn__.<locals>.__init__"
+    return by_dataclasses or init.co_filename.startswith("<attrs generated")
+
+
+def _names_for(field: Field) -> Iterator[str]:
+    """The names in a generated ``__init__`` for the steps that the reader repeats."""
+    yield field.name
+    if field.factory:
+        yield f"__attr_factory_{field.name}"
+    if field.attribute and field.attribute.validator:
+        yield from (f"__attr_validator_{field.name}", f"__attr_{field.name}")
 
 
 def _is_slot(cls: type, name: str) -> bool:
@@ -77,9 +88,7 @@ def _is_writable(cls: Any) -> bool:
 
 def _sets_directly(cls: Any) -> bool:
     """Whether the generated ``__init__`` goes around the class's ``__setattr__``."""
-    if attrs.has(cls):
-        return "_cached_setattr_get" in cls.__init__.__code__.co_names
-    return bool(cls.__dataclass_params__.frozen)
+    return all(step.opname != "STORE_ATTR" for step in dis.get_instructions(cls.__init__))
 
 
 def _uses_dict(record: Record) -> bool:
