@@ -14,6 +14,7 @@ import attrs
 import pytest
 
 import zlink_trio as zl
+from zlink_trio.codecs.construction import can_assemble
 from zlink_trio.codecs.describe import describe
 from zlink_trio.codecs.fields import fields_of
 from zlink_trio.codecs.text import text_parser
@@ -58,6 +59,47 @@ def test_a_decoded_instance_is_like_a_constructed_one(decorate, base):
             with pytest.raises(AttributeError):
                 read.a = 2
     assert all(sub.__name__ == "Child" for sub in Parent.__subclasses__())
+
+
+@pytest.mark.parametrize("decorate", DECORATORS)
+def test_ordinary_classes_take_the_shortcut_with_this_attrs_and_python(decorate):
+    @decorate
+    class Simple:
+        a: int
+        b: str = "default"
+
+    assert can_assemble(describe(Simple)) != ("_attrs_cached_hash" in dir(Simple(a=1)))
+
+
+def test_factories_and_validators_take_the_shortcut_too():
+    for decorate in (attrs.define, attrs.frozen):
+
+        @decorate
+        class Checked:
+            _a: int = attrs.field(validator=attrs.validators.ge(0))
+            b: list[int] = attrs.Factory(list)
+
+        assert can_assemble(describe(Checked))
+
+
+def test_a_constructor_written_by_hand_runs_even_under_python_dash_c():
+    space = {"dataclass": dataclasses.dataclass, "__name__": __name__}
+    source = "@dataclass(init=False)\nclass C:\n n: int\n def __init__(self, n): self.n = n * 2"
+    exec(source, space)
+    assert decode(space["C"], '{"n":2}').n == 4
+
+
+def test_a_step_that_a_later_attrs_may_generate_is_not_skipped():
+    @attrs.define
+    class Event:
+        n: int
+
+    def __init__(self, n):
+        self.n = abs(n)
+
+    __init__.__code__ = __init__.__code__.replace(co_filename=Event.__init__.__code__.co_filename)
+    Event.__init__ = __init__
+    assert decode(Event, '{"n":-2}').n == 2
 
 
 def test_a_base_that_registers_its_subclasses_sees_no_others():
@@ -342,6 +384,13 @@ def test_text_becomes_the_data_of_its_type(tp, texts, data):
 def test_bad_text_is_refused(tp, text):
     with pytest.raises(zl.ProtocolError, match=f"expected {tp.__name__}"):
         text_parser(describe(tp))([text])
+
+
+def test_text_that_is_too_long_for_an_int_is_not_rounded_to_a_float():
+    parse = text_parser(describe(int | float))
+    assert parse(["1e30"]) == 1e30
+    with pytest.raises(zl.ProtocolError, match="expected int or float"):
+        parse([str(2**64 + 1)])
 
 
 def test_a_class_has_no_text_form():

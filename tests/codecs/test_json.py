@@ -193,6 +193,9 @@ def test_each_type_has_its_wire_form(tp, value, wire):
         (int, "1.5", "expected int"),
         (int, "true", "expected int"),
         (int, str(2**64), "expected int that fits 64 bits"),
+        (tuple[Any, int], f"[{2**64},{2**64}]", "[1]: expected int that fits 64 bits"),
+        (list[int | float], f"[1e30, {2**64 + 1}]", "[1]: expected int that fits 64 bits"),
+        (Any, f"[{2**64},NaN]", "invalid JSON"),
         (int, "9" * 5000, "invalid JSON"),
         (str, "null", "expected str"),
         (str, '"\\ud800"', "invalid JSON"),
@@ -267,6 +270,10 @@ def cyclic():
         (list[float], [float("-inf")], "[0]: expected a finite number"),
         (float, 10**400, "expected a finite number"),
         (Any, {"a": [float("inf")]}, "['a'][0]: expected a finite number"),
+        (tuple[Any, int], (2**64, 2**64), "[1]: expected int that fits 64 bits"),
+        (Any, {"a": [10**400]}, "a[0]: expected int that fits"),
+        (dt.timedelta, dt.timedelta.max, "expected a number of seconds"),
+        (dt.timedelta, dt.timedelta(days=10**6, microseconds=1), "expected a number of seconds"),
         (Any, [ID], "[0]: expected plain JSON data"),
         (Any, {1: 1}, "expected keys that are str"),
         (Team, Team([Player(None)]), "players[0].name: expected str"),
@@ -290,6 +297,23 @@ def test_what_would_not_read_back_is_not_written(tp, value, error):
     with pytest.raises(zl.ProtocolError) as caught:
         codec(tp).encode(value)
     assert caught.value.message.startswith(error)
+
+
+@pytest.mark.parametrize("long", [2**64, -(2**63) - 1, 10**307 + 1], ids=["high", "low", "longest"])
+def test_untyped_data_carries_a_long_integer_as_json_and_refuses_it_as_msgpack(long):
+    value, tp = {"a": [0.5, {"b": long}]}, dict[str, Any]
+    assert repr(json.loads(codec(tp).encode(value))) == repr(value)
+    assert repr(codec(tp).decode(json.dumps(value).encode())) == repr(value)
+    with pytest.raises(zl.ProtocolError, match=r"a\[1\]\.b: expected int that fits 64 bits"):
+        zl.Codecs().add_msgpack(default=True).for_type(tp).encode(value)
+
+
+@pytest.mark.parametrize("lead", ["", "\ufeff", " ", "\r\n\t"])
+def test_a_long_integer_is_exact_where_untyped_and_a_float_where_declared_so(lead):
+    long = 10**20 + 1
+    assert codec(Any).decode(f"{lead}{long}".encode()) == long
+    read = codec(tuple[Any, Any, float | None]).decode(f"{lead}[{long},1e20,{long}]".encode())
+    assert repr(read) == repr((long, 1e20, 1e20))
 
 
 def test_lenient_where_nothing_is_lost():

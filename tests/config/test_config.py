@@ -240,3 +240,26 @@ def test_a_variable_with_one_underscore_for_two_is_named(caplog):
     assert config.bind("web", Web, strict=True) == Web(1)
     [warning] = caplog.messages
     assert "GAME_WEB_MAX_SIZE does not set web.max_size" in warning
+
+
+@pytest.mark.parametrize("source", ["json", "toml", "env"])
+def test_numbers_keep_every_digit_that_their_field_can_hold(tmp_path, source):
+    @attrs.frozen
+    class Shop:
+        limit: decimal.Decimal
+        share: float
+        extra: list[Any]
+
+    values = {"limit": "12345678901234567.890", "share": "0.1", "extra": f"[{2**64 + 1}, 0.5]"}
+    as_json = "{" + ",".join(f'"{key}": {text}' for key, text in values.items()) + "}"
+    config, file = zl.Config(), tmp_path / "settings"
+    if source == "env":
+        config.load_env("APP_", {"APP_SHOP": as_json})
+    elif source == "json":
+        file.write_text(f'{{"shop": {as_json}}}')
+        config.load_json(file)
+    else:
+        file.write_text("".join(f"shop.{key} = {text}\n" for key, text in values.items()))
+        config.load_toml(file)
+    expected = Shop(decimal.Decimal(values["limit"]), 0.1, [2**64 + 1, 0.5])
+    assert repr(config.bind("shop", Shop)) == repr(expected)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import orjson
 
 from zlink_trio.codecs.base import JSON, Invalid, T, TypeCodec
-from zlink_trio.codecs.checks import TOO_DEEP, unwritable
+from zlink_trio.codecs.checks import TOO_DEEP, plain_copy, unwritable
 from zlink_trio.codecs.collector import LARGE, held_back, is_held
+from zlink_trio.codecs.integers import may_have_long_integer, spelled_out, takes_either_number
 from zlink_trio.codecs.reading import Reader
 from zlink_trio.codecs.shapes import NoneType, Plain, Shape
 from zlink_trio.codecs.writing import Writer
@@ -20,12 +22,17 @@ _REFUSALS = (TypeError, ValueError, OverflowError)
 
 
 class JsonTypeCodec(TypeCodec[T]):
-    """One type as JSON, with the halfway point exposed: plain data of dicts, lists and scalars."""
+    """One type as JSON, with the halfway point exposed: plain data of dicts, lists and scalars.
+
+    ``loads`` gives the data that ``adopt`` takes. If it raises ``orjson.JSONDecodeError``, ask
+    ``parse``, which drops a BOM or words the error.
+    """
 
     def __init__(self, shape: Shape, *, trusting: bool = True) -> None:
         self.shape = shape
-        read = self._read = Reader(exclusive=True, trusting=trusting).build(shape)
-        loads = orjson.loads
+        wide = takes_either_number(shape)
+        read = self._read = Reader(exclusive=True, trusting=trusting, wide=wide).build(shape)
+        loads = self.loads = parse_exactly if wide else orjson.loads
         may_be_empty = isinstance(shape, Plain) and shape.cls is NoneType
 
         def decode(payload: bytes) -> Any:
@@ -40,10 +47,10 @@ class JsonTypeCodec(TypeCodec[T]):
             except RecursionError:
                 raise Invalid(TOO_DEEP) from None
 
-        super().__init__(JSON, encoder(shape, orjson.dumps), decode)
+        super().__init__(JSON, encoder(shape, orjson.dumps, _exact_copy), decode)
 
     def adopt(self, data: Any) -> T:
-        """Like ``structure`` without the copying, for data from ``parse`` that nobody keeps."""
+        """Like ``structure`` without the copying, for data from ``loads`` that nobody keeps."""
         try:
             value: T = self._read(data)
         except RecursionError:
@@ -73,10 +80,33 @@ def parse(payload: bytes) -> Any:
         ) from None
 
 
-def encoder(shape: Shape, serialize: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
-    """The ``encode`` of a format that takes plain data."""
+def parse_exactly(payload: bytes) -> Any:
+    """Like ``parse``, but an integer beyond 64 bits does not become a float."""
+    text = bytes(payload).removeprefix(BOM_UTF8)
+    data = parse(text)  # In any case, since it is the stricter of the two.
+    return depth_checked(json.loads)(text) if may_have_long_integer(text) else data
+
+
+def dump_exactly(data: Any) -> bytes:
+    """The JSON text of what ``parse_exactly`` gave."""
+    try:
+        return orjson.dumps(data)
+    except orjson.JSONEncodeError:
+        return orjson.dumps(spelled_out(data))
+
+
+def _exact_copy(value: Any) -> Any:
+    return spelled_out(plain_copy(value))
+
+
+def encoder(
+    shape: Shape, serialize: Callable[[Any], bytes], untyped: Callable[[Any], Any] = plain_copy
+) -> Callable[[Any], bytes]:
+    """The ``encode`` of a format that takes plain data. ``untyped`` serves its second attempt."""
     write = Writer(exclusive=True).build(shape)
-    copier = functools.cache(lambda: depth_checked(Writer(exclusive=False).build(shape)))
+    copier = functools.cache(
+        lambda: depth_checked(Writer(exclusive=False, untyped=untyped).build(shape))
+    )
 
     def encode(value: Any) -> bytes:
         try:
@@ -86,7 +116,7 @@ def encoder(shape: Shape, serialize: Callable[[Any], bytes]) -> Callable[[Any], 
         try:
             return serialize(data)
         except _REFUSALS:
-            # It may be only that a key is a subclass of str, as a StrEnum is.
+            # It may be only that a key is a subclass of str, as a StrEnum is, or an integer long.
             data = copier()(value)
         try:
             return serialize(data)

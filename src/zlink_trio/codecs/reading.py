@@ -9,6 +9,9 @@ from zlink_trio.codecs.construction import assemble, can_assemble
 from zlink_trio.codecs.fields import is_typed_dict
 from zlink_trio.codecs.scalars import INT_AS_TEXT
 from zlink_trio.codecs.shapes import (
+    INT_RANGE,
+    MAX_INT,
+    MIN_INT,
     Anything,
     Choice,
     Converted,
@@ -35,11 +38,13 @@ class Reader(Generator):
     """``exclusive`` data is fresh from the JSON parser: nobody else holds it, and it has no NaN.
 
     Only a ``trusting`` reader lets the data set a field that the constructor does not take.
+    ``wide`` data may hold integers beyond 64 bits.
     """
 
-    def __init__(self, *, exclusive: bool, trusting: bool = True) -> None:
+    def __init__(self, *, exclusive: bool, trusting: bool = True, wide: bool = False) -> None:
         super().__init__(exclusive=exclusive)
         self._trusting = trusting
+        self._wide = wide
 
     def inline(self, shape: Shape, value: str, path: Path) -> str:
         match shape:
@@ -94,6 +99,8 @@ class Reader(Generator):
         if shape.cls is int:
             why = ", ".join((f"{self.constant(checks.not_int)}({value})", *path))
             self.line(f"if type({value}) is not int: raise Invalid({why})")
+            if self._wide:
+                self.refuse_if(f"not {MIN_INT} <= {value} <= {MAX_INT}", INT_RANGE, path)
         else:
             self._expect(shape, value, path)
         return value

@@ -58,6 +58,13 @@ def _write_date(value: dt.date) -> str:
     return value.isoformat()
 
 
+def _write_seconds(value: dt.timedelta) -> float:
+    seconds = value.total_seconds()
+    if dt.timedelta(seconds=seconds) != value:  # Past 272 years, a float drops microseconds.
+        raise ValueError
+    return seconds
+
+
 def _text(
     classes: tuple[type, ...],
     read: Callable[[str], Any],
@@ -109,8 +116,8 @@ STANDARD: dict[Any, Converted] = {
         (dt.timedelta,),
         Plain(float),
         lambda seconds: dt.timedelta(seconds=seconds),
-        dt.timedelta.total_seconds,
-        "a number of seconds",
+        _write_seconds,
+        "a number of seconds within range",
     ),
     uuid.UUID: _text(
         (uuid.UUID,), lambda text: uuid.UUID(_matching(_UUID, text)), str, "a UUID", format="uuid"

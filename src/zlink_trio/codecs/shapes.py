@@ -5,7 +5,7 @@ Reading, writing, text conversion and JSON Schema all work from these descriptio
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -117,6 +117,29 @@ def kinds(shape: Shape) -> tuple[type, ...]:
             return tuple(dict.fromkeys(kind for m in shape.members for kind in kinds(m)))
         case Anything():
             return (NoneType, bool, int, float, str, list, dict)
+
+
+def parts(shape: Shape) -> Iterator[Shape]:
+    """``shape`` and every shape inside it, each once."""
+    seen, pending = set(), [shape]
+    while pending:
+        if (part := pending.pop()) in seen:
+            continue
+        seen.add(part)
+        yield part
+        match part:
+            case Converted():
+                pending.append(part.wire)
+            case Items():
+                pending.append(part.item)
+            case Row():
+                pending += part.items
+            case Entries():
+                pending += part.key, part.value
+            case Record():
+                pending += (inner for _, inner in part.fields)
+            case OneOf():
+                pending += part.members
 
 
 def wanted(shape: Shape) -> str:

@@ -70,15 +70,23 @@ def _options_like(choice: Choice, data: Any) -> list[Any]:
     return [w for w in wires if isinstance(w, str) and w.casefold() == str(data).casefold()]
 
 
+def _parse_fraction(text: str) -> float:
+    """Beside an ``int``, a float must not round the whole number that was too long for it."""
+    if abs(number := parse_float(text)) > 2**53 and text.lstrip("+-").isdecimal():
+        raise ValueError(text)
+    return number
+
+
 def _scalar(shape: Shape) -> Callable[[str], Any] | None:
     if isinstance(shape, Anything) or (kinds(shape) == (str,) and not isinstance(shape, Choice)):
         return str
     if not set(kinds(shape)) <= _PARSERS.keys():
         return None
     members = shape.members if isinstance(shape, OneOf) else (shape,)
+    parsers = _PARSERS | {float: _parse_fraction} if int in kinds(shape) else _PARSERS
     attempts = [
         (parser, member)
-        for kind, parser in _PARSERS.items()
+        for kind, parser in parsers.items()
         for member in members
         if kind in kinds(member)
     ]

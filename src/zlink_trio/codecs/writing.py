@@ -31,12 +31,19 @@ class Writer(Generator):
     """``exclusive`` data goes straight to a serializer, so it may share parts with the value.
 
     Other data is a copy, in which a subclass of ``str`` or ``int`` has become the class itself.
+    ``untyped`` checks and copies what is declared as ``Any``.
     """
+
+    def __init__(
+        self, *, exclusive: bool, untyped: abc.Callable[[Any], Any] = checks.plain_copy
+    ) -> None:
+        super().__init__(exclusive=exclusive)
+        self._untyped = untyped
 
     def inline(self, shape: Shape, value: str, path: Path) -> str:
         match shape:
             case Anything():
-                return self.call(self.constant(checks.plain_copy), value, path)
+                return self.call(self.constant(self._untyped), value, path)
             case OneOf():
                 return self._union(shape, value, path)
             case Plain() if shape.cls is float:

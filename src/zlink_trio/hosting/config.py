@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import decimal
 import functools
-import json
 import os
 import sys
 import tomllib
@@ -14,7 +14,14 @@ from typing import Any, Self, TypeVar, overload
 from zlink_trio.codecs import Codecs
 from zlink_trio.contracts import ConfigurationError
 from zlink_trio.contracts.messages import UNDECLARED
-from zlink_trio.hosting.config_binding import Setting, Texts, bind, settings_at
+from zlink_trio.hosting.config_binding import (
+    PARSE_ERRORS,
+    Setting,
+    Texts,
+    bind,
+    parse_json,
+    settings_at,
+)
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -42,13 +49,11 @@ class Config:
 
     def load_json(self, path: str | os.PathLike[str], *, optional: bool = False) -> Self:
         """Load a file that holds one JSON object. It may be missing only if ``optional``."""
-        return self._load_file(Path(path), "JSON", _parse_json, optional)
+        return self._load_file(Path(path), "JSON", parse_json, optional)
 
     def load_toml(self, path: str | os.PathLike[str], *, optional: bool = False) -> Self:
         """Load a TOML file. It may be missing only if ``optional``."""
-        return self._load_file(
-            Path(path), "TOML", lambda raw: tomllib.loads(raw.decode("utf-8-sig")), optional
-        )
+        return self._load_file(Path(path), "TOML", _parse_toml, optional)
 
     def load_mapping(self, values: Mapping[str, Any], *, source: str = "code") -> Self:
         """Load plain data, nested or with dotted keys. Errors name it as ``source``."""
@@ -119,24 +124,15 @@ class Config:
             raise ConfigurationError(f"cannot read {path.absolute()}: {error.strerror}") from error
         except UnicodeDecodeError as error:
             raise ConfigurationError(f"{path} is not UTF-8 text: save it as UTF-8") from error
-        except (ValueError, RecursionError) as error:
+        except PARSE_ERRORS as error:
             raise ConfigurationError(f"{path} is not valid {language}: {error}") from error
         if not isinstance(values, dict):
             raise ConfigurationError(f"{path} must hold one object, with the settings as its keys")
         return self.load_mapping(values, source=str(path))
 
 
-def _parse_json(raw: bytes) -> Any:
-    def refusing_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        """A section that is pasted in twice would lose its first half without a word."""
-        table: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in table:
-                raise ValueError(f"the key {key!r} appears twice in one object")
-            table[key] = value
-        return table
-
-    return json.loads(raw, object_pairs_hook=refusing_repeats)
+def _parse_toml(raw: bytes) -> Any:
+    return tomllib.loads(raw.decode("utf-8-sig"), parse_float=decimal.Decimal)
 
 
 def _options(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import datetime as dt
 import decimal
 import difflib
+import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import attrs
 
 from zlink_trio.codecs.base import Invalid
-from zlink_trio.codecs.json import JsonTypeCodec, parse
+from zlink_trio.codecs.json import JsonTypeCodec
 from zlink_trio.codecs.shapes import (
     Anything,
     Choice,
@@ -40,6 +41,8 @@ _log = logging.getLogger("zlink.config")
 
 Place = tuple[str | int, ...]
 
+PARSE_ERRORS = (ValueError, ArithmeticError, RecursionError)
+
 
 class Texts(list[str]):
     """What was typed for one key, still without a type."""
@@ -52,6 +55,21 @@ class Setting:
     path: tuple[str, ...]
     value: Any
     source: str
+
+
+def parse_json(text: str | bytes) -> Any:
+    """A fraction stays a ``Decimal`` until the type of its field is known."""
+    return json.loads(text, parse_float=decimal.Decimal, object_pairs_hook=_refusing_repeats)
+
+
+def _refusing_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A section that is pasted in twice would lose its first half without a word."""
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} appears twice in one object")
+        table[key] = value
+    return table
 
 
 def _loose(name: str) -> str:
@@ -235,8 +253,10 @@ def _typed(shape: Shape, value: Any) -> Any:
     # Only a whole number has one spelling: as text, 1.10 is not 1.1.
     if isinstance(inner, Plain) and inner.cls is str and type(value) is int:
         return str(value)
-    if isinstance(inner, Converted) and type(value) in (int, float):
-        return str(value) if inner.classes[0] in (int, decimal.Decimal) else value
+    if type(value) in (int, float, decimal.Decimal):
+        if isinstance(inner, Converted) and inner.classes[0] in (int, decimal.Decimal):
+            return str(value)
+        return float(value) if isinstance(value, decimal.Decimal) else value
     is_free_text = str in kinds(shape) and not isinstance(inner, Choice)
     if not isinstance(value, Texts | str) or (isinstance(value, str) and is_free_text):
         return value
@@ -246,7 +266,10 @@ def _typed(shape: Shape, value: Any) -> Any:
     if not is_free_text and {list, dict} & set(kinds(shape)):
         # Not "[::1]:80".
         if texts[-1][:1] + texts[-1][-1:] in ("[]", "{}"):
-            return parse(texts[-1].encode(errors="replace"))
+            try:
+                return parse_json(texts[-1])
+            except PARSE_ERRORS as error:
+                raise Invalid(f"invalid JSON: {error}") from None
         if isinstance(inner, Items | Row):
             if len(texts) == 1:
                 texts = [part.strip() for part in texts[0].split(",") if part.strip()]
