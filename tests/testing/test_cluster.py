@@ -254,3 +254,21 @@ async def test_tls_listeners_work_in_memory(autojump_clock, tmp_path):
     async with cluster(secure, 1) as nodes:
         assert (await nodes.http.post("/echo", body=b"hi")).text == "hi"
         assert (await (await nodes.connect()).request(Greet("ada"))).text == "hello ada"
+
+
+def forgetful(options):
+    options.add_route_mesh("m").listen()
+
+
+@pytest.mark.filterwarnings("error")
+async def test_nodes_that_would_not_find_each_other_in_production_say_so(autojump_clock):
+    async with cluster(forgetful, nodes=1) as nodes:
+        await nodes.add_node(lambda options: options.http().listen(0))
+        with pytest.warns(UserWarning, match=r"add_location_store\(\) was not called for node-0\."):
+            await nodes.add_node(configure)
+
+
+@pytest.mark.filterwarnings("error")
+async def test_a_store_given_to_the_cluster_may_stand_in_for_none(autojump_clock):
+    async with cluster(forgetful, store=zl.MemoryStore()) as nodes:
+        assert len(nodes.get(zl.RouteMeshRuntime).status("m").peers) == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, Unpack, final
 
@@ -11,7 +12,7 @@ import attrs
 import trio
 import trio.testing
 
-from zlink_trio.app import App, Module, Options
+from zlink_trio.app import App, Module, Options, Registration
 from zlink_trio.connector import Connector, ConnectorOptions
 from zlink_trio.contracts import Unavailable
 from zlink_trio.hosting.lifecycle import unwrapped
@@ -35,6 +36,7 @@ class _Recipe:
     overrides: Mapping[Any, Any]
     setup: Callable[[App], object] | None
     move_between_turns: bool
+    store_given: bool
 
     def apply(self, app: App) -> None:
         app.add_zlink_framework(self.configure)
@@ -69,9 +71,10 @@ async def cluster(
         setup: Called with each node's ``App``, for hosted services, config and the like.
         move_between_turns: Move each object after every turn, so that data kept outside its
             ``state`` is lost at once rather than at the next deploy.
-        store: Used in place of the application's own. By default, a new ``MemoryStore``.
+        store: Used in place of the application's own. By default, a new ``MemoryStore``, and
+            a ``UserWarning`` if nodes would find each other only thanks to it.
     """
-    recipe = _Recipe(configure, overrides or {}, setup, move_between_turns)
+    recipe = _Recipe(configure, overrides or {}, setup, move_between_turns, store is not None)
     store = MemoryStore() if store is None else store
     test = trio.CancelScope()
     errors = HandlerErrors(test)
@@ -137,6 +140,8 @@ class Cluster:
         await self._nursery.start(node._pump.run)
         await self._nursery.start(node._run, name=node.name)
         self.nodes.append(node)
+        if not recipe.store_given:
+            self._warn_of_missing_store(node)
         await trio.testing.wait_all_tasks_blocked()
         for other in self.alive:
             other._options._locations.refresh()
@@ -178,6 +183,18 @@ class Cluster:
                 self._fabric.cuts.discard(way)
                 self._fabric.delays.pop(way, None)
         self._fabric.wake()
+
+    def _warn_of_missing_store(self, newest: Node) -> None:
+        linking = [n for n in self.nodes if (own := n.get(Registration)).meshes or own.channels]
+        without = [node.name for node in linking if not node._options._store_added]
+        if newest in linking and len(linking) > 1 and without:
+            warnings.warn(
+                f"options.add_location_store() was not called for {' and '.join(without)}. Here "
+                "they share the test kit's store, but real processes would neither find each other "
+                "nor share Spots and actors. Add the call; or, if it is left out on purpose, pass "
+                "store=zl.MemoryStore() to cluster()",
+                stacklevel=3,
+            )
 
     def _ways(
         self, node: Node, other: Node | None, one_way: bool

@@ -39,12 +39,12 @@ class _Waitable:
 class _Socket(_Waitable):
     other: _Socket
 
-    def __init__(self, owner: set[_Socket]) -> None:
+    def __init__(self, owner: dict[_Socket, None]) -> None:
         super().__init__()
         self._owner = owner
         self._input = bytearray()
         self._input_ended = self._reset = self._closed = self._muted = False
-        owner.add(self)
+        owner[self] = None
 
     def readable(self) -> bool:
         return bool(self._input) or self._input_ended or self._reset
@@ -82,7 +82,7 @@ class _Socket(_Waitable):
 
     def close(self) -> None:
         self._closed = True
-        self._owner.discard(self)
+        self._owner.pop(self, None)
         if self._input and not self._muted:  # As in TCP, unread input turns a close into a reset.
             self.other.reset()
         self.shutdown(0)
@@ -120,7 +120,7 @@ class MemoryNetwork:
     def __init__(self, targets: Callable[[], Iterable[MemoryNetwork]] | None = None) -> None:
         self.acceptors: dict[int, _Acceptor] = {}
         self._targets = targets or (lambda: [self])
-        self._sockets: set[_Socket] = set()
+        self._sockets: dict[_Socket, None] = {}
         self._client_ports = itertools.cycle(range(32768, _FIRST_PORT))
 
     async def listen(self, host: str, port: int) -> list[Acceptor]:
@@ -140,7 +140,7 @@ class MemoryNetwork:
         await trio.lowlevel.checkpoint()
         for target in self._targets():
             if acceptor := target.acceptors.get(port):
-                client, server = _Socket(set()), _Socket(target._sockets)
+                client, server = _Socket({}), _Socket(target._sockets)
                 client.other, server.other = server, client
                 acceptor.waiting.append((server, ("127.0.0.1", next(self._client_ports))))
                 acceptor.changed.unpark_all()
