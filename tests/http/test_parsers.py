@@ -55,6 +55,14 @@ def test_a_request_line_cannot_hide_a_header():
     assert not check(b"GET /\nContent-Length:1 HTTP/1.1", [b"Host: a"], [])
 
 
+def test_every_byte_in_every_place():
+    """llhttp reads each of these headers with states of its own."""
+    headers = [b"Host: a", b"Content-Length: 5", b"Connection: close, a", b"Upgrade: b", b"X:"]
+    for place in range(len(b"\r\n".join((b"GET /a?b HTTP/1.1", *headers))) + 1):
+        for byte in range(256):
+            check(b"GET /a?b HTTP/1.1", headers, [(place, 0, bytes([byte]))])
+
+
 def test_near_misses():
     dice = random.Random(1)
     accepted = 0

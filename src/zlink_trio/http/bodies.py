@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import io
+import re
 from typing import Self
 
 import attrs
-import h11
 import trio
 
 from zlink_trio.contracts import ProtocolError
 from zlink_trio.http.errors import HttpError
-from zlink_trio.http.heads import refusal_of
 from zlink_trio.http.limits import Limits
 from zlink_trio.net.connection import READ_SIZE, Connection
 
-_CHUNKED_HEAD = b"POST / HTTP/1.1\r\nHost: -\r\nTransfer-Encoding: chunked\r\n\r\n"
-_CHUNKS_PER_PASS = 64
+# RFC 9112 7.1. h11's own patterns for these take quadratic time over a long run of blanks.
+_TEXT = rb"[\t -~\x80-\xff]*+"
+_NOT_FRAMING = rb"(?i)(?!content-length:|transfer-encoding:)"
+_chunk_start = re.compile(rb"([0-9A-Fa-f]{1,20})(?:;%b|[ \t]*+)\r\n" % _TEXT).fullmatch
+_is_trailer = re.compile(_NOT_FRAMING + rb"[-!#$%&'*+.^_`|~\w]++:" + _TEXT + rb"\r\n").fullmatch
+_LINES_PER_PASS = 128
 
 
 def too_large(limit: int) -> HttpError:
@@ -34,13 +37,13 @@ class Uploads:
 class Upload:
     """One body. Each read starts with the bytes at hand, and also gives those after the body."""
 
-    __slots__ = ("_body", "_connection", "_counted", "_uploads")
+    __slots__ = ("_body", "_connection", "_counted", "_lines", "_uploads")
 
     def __init__(self, connection: Connection, uploads: Uploads) -> None:
         self._connection = connection
         self._uploads = uploads
         self._body = io.BytesIO()
-        self._counted = 0
+        self._counted = self._lines = 0
 
     def __enter__(self) -> Self:
         return self
@@ -56,31 +59,39 @@ class Upload:
         self._body.write(data[:missing])
         return self._body.getvalue(), data[missing:]
 
-    async def read_chunked(self, recent: bytes, limits: Limits) -> tuple[bytes, bytes]:
-        """Trailers are dropped."""
-        reader = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.max_header_bytes)
-        reader.receive_data(_CHUNKED_HEAD + recent)
+    async def read_chunked(self, data: bytes, limits: Limits) -> tuple[bytes, bytes]:
+        """Extensions and trailers are dropped."""
+        buffer = bytearray(data)
         while True:
-            for _ in range(_CHUNKS_PER_PASS):
-                try:
-                    event = reader.next_event()
-                except h11.RemoteProtocolError as error:
-                    raise refusal_of(error) from None
-                if event is h11.NEED_DATA:
-                    recent = recent[-3:]
-                    reader.receive_data(data := await self._more(READ_SIZE))
-                    recent += data
-                elif isinstance(event, h11.EndOfMessage):
-                    rest = reader.trailing_data[0]
-                    # h11 also ends at a bare LF, where a proxy in front of us may read on.
-                    if not recent.endswith(b"\r\n\r\n", 0, len(recent) - len(rest)):
-                        raise ProtocolError("a chunked body must end with CRLF")
-                    return self._body.getvalue(), rest
-                elif isinstance(event, h11.Data):
-                    if self._body.tell() + len(event.data) > limits.max_body_bytes:
-                        raise too_large(limits.max_body_bytes)
-                    self._body.write(event.data)
+            if not (start := _chunk_start(await self._line(buffer, limits.max_header_bytes))):
+                raise ProtocolError("a chunk must begin with its size in hexadecimal, and CRLF")
+            if not (missing := int(start[1], 16)):
+                break
+            if self._body.tell() + missing > limits.max_body_bytes:
+                raise too_large(limits.max_body_bytes)
+            while len(buffer) < missing + 2:
+                missing -= self._body.write(_cut(buffer, missing))
+                buffer += await self._more(READ_SIZE)
+            self._body.write(_cut(buffer, missing))
+            if _cut(buffer, 2) != b"\r\n":
+                raise ProtocolError("a chunk must end with CRLF")
+        room = limits.max_header_bytes
+        while (line := await self._line(buffer, room)) != b"\r\n":
+            if not _is_trailer(line):
+                raise ProtocolError("a chunked body must end with its trailers, if any, and CRLF")
+            room -= len(line)
+        return self._body.getvalue(), bytes(buffer)
+
+    async def _line(self, buffer: bytearray, limit: int) -> bytearray:
+        self._lines += 1
+        if self._lines % _LINES_PER_PASS == 0:
             await trio.lowlevel.checkpoint()
+        seen = 0
+        while (end := buffer.find(b"\n", seen, limit)) < 0:
+            if (seen := len(buffer)) >= limit:
+                raise HttpError(431, "a chunk's extensions or the trailers are too large")
+            buffer += await self._more(READ_SIZE)
+        return _cut(buffer, end + 1)
 
     async def _more(self, size: int) -> bytes:
         """Only a body that waits is counted, so slow uploads never keep out a small one."""
@@ -92,3 +103,9 @@ class Upload:
         if data := await self._connection.receive(size):
             return data
         raise ProtocolError("the request ended before its body was complete")
+
+
+def _cut(buffer: bytearray, size: int) -> bytearray:
+    part = buffer[:size]
+    del buffer[:size]
+    return part

@@ -89,14 +89,14 @@ def parse_with_h11(head: bytes) -> Head:
     try:
         request = reader.next_event()
     except h11.RemoteProtocolError as error:
-        raise refusal_of(error) from None
+        raise _refusal(error) from None
     assert isinstance(request, h11.Request)
     if request.http_version not in (b"1.1", b"1.0"):
         raise HttpError(505, "only HTTP/1.1 and HTTP/1.0 are spoken here")
     return request.method, request.target, request.http_version == b"1.1", _joined(request.headers)
 
 
-def refusal_of(error: h11.RemoteProtocolError) -> Exception:
+def _refusal(error: h11.RemoteProtocolError) -> Exception:
     """h11's verdict, without the input that it quotes."""
     cause = re.split(r": b(?:ytearray)?[('\"]", str(error))[0]
     status = error.error_status_hint
