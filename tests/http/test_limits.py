@@ -46,7 +46,16 @@ async def test_a_large_body_is_refused_before_it_is_read(web_server):
         ):
             reply = await web.ask(sent)
             assert (reply.status, reply.json()["error"]) == (413, "payload_too_large")
-        assert (await web.ask(chunked + b"1;" + b"x" * 200_000)).status == 431
+
+
+async def test_the_head_limit_also_holds_for_a_chunks_line_and_for_all_trailers(web_server):
+    chunked = request("POST /", "Transfer-Encoding: chunked")
+    async with web_server(limited(max_header_bytes=100)) as web:
+        for excess, status in ((b"", 200), (b"x", 431)):
+            line = b"1;" + b"x" * 96 + excess + b"\r\n"
+            assert (await web.ask(chunked + line + b"a\r\n0\r\n\r\n")).status == status
+            trailers = b"A:bcd\r\n" * 13 + b"A:bcd" + excess + b"\r\n\r\n"
+            assert (await web.ask(chunked + b"0\r\n" + trailers)).status == status
 
 
 async def test_a_refusal_reaches_a_client_that_is_still_sending(web_server):
@@ -118,6 +127,26 @@ async def test_a_client_that_does_not_read_gets_no_more_work_done_and_is_cut_off
         await client.send(request("GET /") * 20)
         await until(lambda: calls and not web.metric("connections.active"))
     assert len(calls) == 1
+
+
+async def test_unread_replies_hold_a_bounded_amount_in_all(web_server):
+    body = bytes(16_000_000)
+
+    async def large() -> bytes:
+        return body
+
+    def routes(http):
+        limited(max_unsent_bytes=2 * len(body) + 1000)(http.map_get("/", large))
+
+    async with web_server(routes) as web:
+        clients = []
+        for _ in range(4):
+            clients.append(await web.connect())
+            await clients[-1].send(request("GET /"))
+            await until(lambda: web.metric("response.body") == len(clients) * len(body))
+        await until(lambda: web.metric("connections.active") == 2)
+        assert (await web.client.post("/")).status_code == 200
+        assert (await web.client.get("/")).content == body
 
 
 async def test_at_the_cap_the_longest_idle_connection_makes_room(web_server):

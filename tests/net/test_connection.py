@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import errno
 import ssl
 
 import attrs
@@ -9,6 +10,7 @@ import pytest
 import trio
 
 from tests.support.hosts import until
+from zlink_trio.net.backlogs import Backlogs
 from zlink_trio.net.connection import dial
 from zlink_trio.net.endpoints import Endpoint
 from zlink_trio.net.listener import Capacity, Listener
@@ -100,6 +102,38 @@ async def test_a_peer_that_takes_nothing_is_cut_off(listening):
     async with listening(serve) as connect:
         await connect()
         assert isinstance((await until(lambda: errors))[0], TimeoutError)
+
+
+@pytest.mark.parametrize("grow", ["write", "withhold"])
+async def test_past_the_total_backlog_the_peer_that_has_waited_longest_is_cut_off(listening, grow):
+    backlogs, servers = Backlogs(3 * len(LARGE)), []
+
+    async def serve(connection):
+        connection.backlogs = backlogs
+        connection.send(LARGE)
+        servers.append(connection)
+        await connection.drained()
+
+    async with listening(serve) as connect:
+        clients = []
+        for _ in range(2):
+            clients.append(await connect())
+            await until(lambda: len(servers) == len(clients))
+        reading, silent = servers
+        taken, moved = 0, None
+        while moved != [True, False]:
+            before = [server.unsent for server in servers]
+            taken += len(await clients[0].receive())
+            moved = [server.unsent != was for server, was in zip(servers, before, strict=True)]
+        room = backlogs.limit - backlogs.total
+        assert 0 < room <= len(LARGE)
+        getattr(reading, grow)(room if grow == "withhold" else bytes(room))
+        assert (backlogs.total, silent.error) == (backlogs.limit, None)
+        getattr(reading, grow)(room + 1 if grow == "withhold" else b"!")
+        assert (silent.error.errno, reading.error) == (errno.ENOBUFS, None)
+        backlogs.limit = 1
+        assert (await read_all(clients[0])).startswith(LARGE[taken:])
+        assert backlogs.total == 0
 
 
 async def test_writing_to_a_peer_that_left_raises_nothing(listening):

@@ -23,6 +23,7 @@ class _Limits(TypedDict, total=False):
     max_header_bytes: int
     max_body_bytes: int
     max_upload_bytes: int
+    max_unsent_bytes: int
     max_connections: int
     head_timeout: float
     body_timeout: float

@@ -10,6 +10,7 @@ class Limits:
     max_header_bytes: int = 64 * 1024
     max_body_bytes: int = 1024 * 1024
     max_upload_bytes: int = 256 * 1024 * 1024  # Of all the bodies that are still arriving.
+    max_unsent_bytes: int = 256 * 1024 * 1024  # Of all the replies that wait for slow clients.
     max_connections: int = 10_000
     head_timeout: float = 10.0
     body_timeout: float = 30.0

@@ -21,6 +21,7 @@ from zlink_trio.http.routes import Route, Upgrade, compile_route
 from zlink_trio.http.runtime import HttpRuntime
 from zlink_trio.http.session import Session
 from zlink_trio.http.site import Site
+from zlink_trio.net.backlogs import Backlogs
 from zlink_trio.net.connection import Connection
 from zlink_trio.net.listener import Capacity, Listener
 from zlink_trio.net.network import Network, SocketNetwork
@@ -42,6 +43,7 @@ class HttpServer:
         self._runtime = host.provide(HttpRuntime, HttpRuntime())
         self._listeners = self._runtime._listeners
         self._capacity = Capacity(builder._limits.max_connections, self._make_room)
+        self._backlogs = Backlogs(builder._limits.max_unsent_bytes)
         self._sessions: set[Session] = set()
         self._lingering = 0
         self._progress = trio.lowlevel.ParkingLot()
@@ -129,6 +131,7 @@ class HttpServer:
     async def _serve(self, connection: Connection) -> None:
         session = Session(self._site, connection)
         connection.stall_timeout = self._site.limits.write_timeout
+        connection.backlogs = self._backlogs
         self._site.observer.opened.value += 1
         self._sessions.add(session)
         try:
@@ -153,6 +156,7 @@ class HttpServer:
     ) -> None:
         connection = session.connection
         self._capacity.release(connection)
+        connection.backlogs = None
         assert route.upgrade is not None
         try:
             await route.upgrade(request, connection, leftover)

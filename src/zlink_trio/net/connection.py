@@ -1,8 +1,9 @@
 """The one buffered connection, plain or TLS.
 
 Writing never blocks and never raises: bytes go straight to the socket, and what it will not take
-waits here. The writer bounds that by watching ``unsent``. Every way of ending looks the same to the
-reader, an empty ``receive``; ``error`` says whether it was a fault.
+waits here. The writer bounds that by watching ``unsent``, and its sum over many connections by
+giving them one ``backlogs``. Every way of ending looks the same to the reader, an empty
+``receive``; ``error`` says whether it was a fault.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from collections.abc import Callable
 
 import trio
 
+from zlink_trio.net.backlogs import Backlogs
 from zlink_trio.net.endpoints import Endpoint
 from zlink_trio.net.network import Address, Socket
 from zlink_trio.net.pump import Pump
@@ -28,6 +30,7 @@ class Connection:
 
     __slots__ = (
         "_backlog",
+        "_backlog_sent",
         "_caught_up",
         "_early",
         "_ended",
@@ -36,6 +39,8 @@ class Connection:
         "_queue",
         "_socket",
         "_tls",
+        "_withheld",
+        "backlogs",
         "closing",
         "error",
         "linger",
@@ -52,6 +57,8 @@ class Connection:
         self._tls: TlsLayer | None = None
         self._queue: list[bytes] = []  # Written, but neither encrypted nor offered to the socket.
         self._backlog: memoryview | None = None  # What the socket would not take.
+        self._backlog_sent = 0  # What it has taken since, which the view still keeps in memory.
+        self._withheld = 0
         self._caught_up: trio.Event | None = None
         self._early = b""
         self._ended = False  # Nothing more will arrive.
@@ -62,6 +69,7 @@ class Connection:
         self.linger = True
         self.stall_timeout = 30.0  # A peer that takes nothing for this long is cut off.
         self.on_drained: Callable[[], None] | None = None  # Called when ``stalled`` ends.
+        self.backlogs: Backlogs | None = None  # Change it only while not ``stalled``.
 
     @property
     def secure(self) -> bool:
@@ -175,14 +183,15 @@ class Connection:
             written.append(self)
         queue.append(data)
         self.unsent += len(data)
+        if self._backlog is not None:
+            self._account()
 
     def send(self, data: bytes) -> None:
         """Like ``write``, but offered to the socket now."""
         if self.closing:
             return
         if self.unsent:
-            self._queue.append(data)
-            self.unsent += len(data)
+            self.write(data)
             self.flush()
         else:
             self._transmit(data if self._tls is None else self._encrypt(self._tls, data))
@@ -195,6 +204,15 @@ class Connection:
             queue.clear()
             self.unsent = 0
             self._transmit(data if self._tls is None else self._encrypt(self._tls, data))
+
+    def withhold(self, size: int) -> None:
+        """The writer keeps ``size`` bytes more until ``on_drained``. Call it while ``stalled``."""
+        self._withheld = size
+        self._account()
+
+    def _account(self) -> None:
+        if self.backlogs is not None and self._backlog is not None:
+            self.backlogs.hold(self, self.unsent + self._backlog_sent + self._withheld)
 
     async def drained(self) -> None:
         """Wait until the socket has taken everything, or the connection has broken."""
@@ -221,6 +239,8 @@ class Connection:
         self._queue.clear()
         self._backlog = self.on_drained = None
         self.unsent = 0
+        if self.backlogs is not None:
+            self.backlogs.release(self)
         sock, self._socket = self._socket, _CLOSED
         self._input.forget()
         if self._caught_up is not None:
@@ -256,7 +276,7 @@ class Connection:
     def _transmit(self, data: bytes) -> None:
         if not data:
             return
-        if self._backlog is not None:  # Only TLS's own records come this way.
+        if self._backlog is not None:  # Only a TLS handshake's records come this way.
             self._backlog = memoryview(b"".join((self._backlog, data)))
             self.unsent += len(data)
             return
@@ -269,12 +289,14 @@ class Connection:
             return
         if sent < len(data):
             self._backlog = memoryview(data)[sent:]
+            self._backlog_sent = sent
             self.unsent += len(data) - sent
             if self._pump.nursery is None:
                 self.abort(BrokenPipeError("the connection outlived its pump"))
             elif self._caught_up is None:
                 self._caught_up = trio.Event()
                 self._pump.nursery.start_soon(self._catch_up, self._caught_up)
+            self._account()
 
     async def _catch_up(self, done: trio.Event) -> None:
         try:
@@ -306,9 +328,15 @@ class Connection:
             return
         self.unsent -= sent
         self._backlog = self._backlog[sent:] or None
+        self._backlog_sent += sent
+        if self.backlogs is not None:
+            self.backlogs.release(self)
         self.flush()
-        if self._backlog is None and self.on_drained is not None:
-            self.on_drained()
+        self._account()
+        if self._backlog is None:
+            self._withheld = 0
+            if self.on_drained is not None:
+                self.on_drained()
 
     def _encrypt(self, tls: TlsLayer, data: bytes) -> bytes:
         try:
@@ -326,6 +354,9 @@ class Connection:
         if tls.ended:
             self._ended = True
         if tls.outgoing.pending:
+            # OpenSSL answers each try at renegotiation with an alert, which could pile up here.
+            if self.stalled:
+                self.abort(ConnectionAbortedError("the peer renegotiates but does not read"))
             self._transmit(tls.outgoing.read())
         return data
 
