@@ -1,5 +1,6 @@
 import json
 import logging
+import sys
 import threading
 import time
 
@@ -101,9 +102,18 @@ async def test_a_full_queue_follows_its_policy(overflow, kept):
     assert len(notices) == (overflow != "block")
 
 
-async def test_c_code_that_keeps_the_gil_is_caught_too(caplog):
+async def test_an_idle_host_is_not_watched(monkeypatch):
+    looks, look = [], sys._current_frames
+    monkeypatch.setattr(sys, "_current_frames", lambda: looks.append(1) or look())
     async with make_app(lambda options: setattr(options, "blocked_loop_threshold", 0.01)).running():
-        await trio.sleep(0.01)
+        await trio.sleep(0.3)
+    assert len(looks) < 50  # Without rest, up to 150.
+
+
+@pytest.mark.parametrize("idle", [0.001, 0.1])
+async def test_c_code_that_keeps_the_gil_is_caught_too(caplog, idle):
+    async with make_app(lambda options: setattr(options, "blocked_loop_threshold", 0.01)).running():
+        await trio.sleep(idle)
         sum(range(10_000_000))
         await until(lambda: "sum(range" in caplog.text)
     assert "the loop has been blocked" in caplog.text

@@ -1,6 +1,7 @@
 """Measures the loop's lag from a thread, and logs the stack of code that blocks the loop.
 
-The loop's own path is untouched, and a loop that is waiting for I/O is not even woken.
+The path of a busy loop is untouched. When the loop is idle the thread rests too, and an instrument
+that lasts for one task step wakes it.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ log = logging.getLogger("zlink.runtime.loop")
 _TICKS = 5  # Looks taken within the threshold.
 
 
-class Watchdog:
+class Watchdog(trio.abc.Instrument):
     def __init__(self, threshold: float, telemetry: Telemetry) -> None:
         self._threshold = threshold
         self._lag = telemetry.histogram("host.loop.lag")
@@ -31,6 +32,10 @@ class Watchdog:
         self._token = trio.lowlevel.current_trio_token()
         self._stopping = threading.Event()
         self._unanswered = 0.0  # Ticks since the loop was asked for a sign of life.
+        self._awake = threading.Event()
+        self._awake.set()
+        self._next_rest = 0.0
+        self._since = _clocks()
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         task_status.started()
@@ -48,17 +53,22 @@ class Watchdog:
         tick = self._threshold / _TICKS
         with contextlib.suppress(trio.RunFinishedError):
             while True:
-                wall, cpu = time.perf_counter(), time.process_time()
+                self._since = _clocks()
                 if self._stopping.wait(tick):
                     return
+                self._awake.wait()
                 # We wake late if the process was suspended, which is nobody's fault and counts as
                 # one tick, or if C code held the GIL, which shows as CPU time.
-                spent = min(time.perf_counter() - wall, time.process_time() - cpu)
+                spent = min(now - then for now, then in zip(_clocks(), self._since, strict=True))
                 self._look(max(1, spent / tick))
 
     def _look(self, ticks: float) -> None:
         frame = sys._current_frames().get(self._loop_thread)
         if frame is None or _waits_for_io(frame):
+            # Asking wakes the loop, and one with light work would end each rest at once.
+            if (now := time.perf_counter()) >= self._next_rest:
+                self._next_rest = now + self._threshold
+                self._token.run_sync_soon(self._rest)
             return
         before = self._unanswered
         self._unanswered += ticks
@@ -75,6 +85,19 @@ class Watchdog:
     def _answer(self, asked: float) -> None:
         self._unanswered = 0
         self._lag.record(time.perf_counter() - asked)
+
+    def _rest(self) -> None:
+        self._awake.clear()
+        trio.lowlevel.add_instrument(self)
+
+    def before_task_step(self, task: trio.lowlevel.Task) -> None:
+        trio.lowlevel.remove_instrument(self)
+        self._since = _clocks()
+        self._awake.set()
+
+
+def _clocks() -> tuple[float, float]:
+    return time.perf_counter(), time.process_time()
 
 
 class LoopBlocked(Exception):
