@@ -6,7 +6,7 @@ import collections
 import contextlib
 import math
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -44,6 +44,27 @@ def spread(items: list[Any]) -> None:
         with contextlib.suppress(TypeError):  # Building the set names an unhashable item.
             if max(collections.Counter(map(hash, items)).values()) > MAX_SAME_HASH:
                 raise Invalid(f"more than {MAX_SAME_HASH} items are equal or have the same hash")
+
+
+def plain(value: Any) -> Any:
+    """Untyped data for a serializer: itself if it needs no change, which is quicker to see."""
+    return value if type(value) in _SCALARS or _are_plain((value,)) else plain_copy(value)
+
+
+def _are_plain(items: Iterable[Any]) -> bool:
+    for item in items:
+        kind = type(item)
+        if kind in _SCALARS:
+            continue
+        if kind is dict:
+            for key in item:
+                if type(key) is not str:
+                    return False
+            if not _are_plain(item.values()):
+                return False
+        elif not (_are_plain(item) if kind is list else kind is float and not item - item):
+            return False
+    return True
 
 
 def plain_copy(value: Any) -> Any:

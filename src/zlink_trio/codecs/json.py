@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from zlink_trio.codecs.base import JSON, Invalid, T, TypeCodec
-from zlink_trio.codecs.checks import TOO_DEEP, plain_copy, unwritable
+from zlink_trio.codecs.checks import TOO_DEEP, plain, plain_copy, unwritable
 from zlink_trio.codecs.collector import LARGE, held_back, is_held
 from zlink_trio.codecs.integers import may_have_long_integer, spelled_out, takes_either_number
 from zlink_trio.codecs.reading import Reader
@@ -103,7 +103,7 @@ def encoder(
     shape: Shape, serialize: Callable[[Any], bytes], untyped: Callable[[Any], Any] = plain_copy
 ) -> Callable[[Any], bytes]:
     """The ``encode`` of a format that takes plain data. ``untyped`` serves its second attempt."""
-    write = Writer(exclusive=True).build(shape)
+    write = Writer(exclusive=True, untyped=plain).build(shape)
     copier = functools.cache(
         lambda: depth_checked(Writer(exclusive=False, untyped=untyped).build(shape))
     )

@@ -31,7 +31,7 @@ class Writer(Generator):
     """``exclusive`` data goes straight to a serializer, so it may share parts with the value.
 
     Other data is a copy, in which a subclass of ``str`` or ``int`` has become the class itself.
-    ``untyped`` checks and copies what is declared as ``Any``.
+    ``untyped`` checks and converts what is declared as ``Any``.
     """
 
     def __init__(

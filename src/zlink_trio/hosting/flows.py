@@ -13,7 +13,6 @@ import os
 import random
 import re
 import time
-import uuid
 import zlib
 from collections.abc import Mapping
 from typing import Any, Final, Self
@@ -50,7 +49,7 @@ class FlowLevel(enum.IntEnum):
     DETAILED = 3
 
 
-@attrs.frozen
+@attrs.define
 class Flow:
     """Where a task stands in a flow."""
 
@@ -98,7 +97,8 @@ def pairs(fields: Mapping[str, object]) -> str:
 def _new_flow_id() -> str:
     """A UUIDv7 (RFC 9562): milliseconds, version, random bits, variant, random bits."""
     high = (time.time_ns() // 1_000_000) << 16 | 0x7000 | _random.getrandbits(12)
-    return str(uuid.UUID(int=high << 64 | 0b10 << 62 | _random.getrandbits(62)))
+    digits = (high << 64 | 0b10 << 62 | _random.getrandbits(62)).to_bytes(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
 
 class Flows:
@@ -108,7 +108,7 @@ class Flows:
     """
 
     def __init__(self) -> None:
-        self.tracing = False
+        self.tracing = self.logging = False
         self.level = FlowLevel.ERRORS
         self.sampling = 1.0
         self.tracer: otel.Tracer | None = None
@@ -117,8 +117,8 @@ class Flows:
 
     def retune(self) -> None:
         """Call after a change of ``level`` or ``tracer``."""
-        needed = FlowLevel.NORMAL if self.tracer is None else FlowLevel.ERRORS
-        self.tracing = self.level >= needed
+        self.logging = self.level >= FlowLevel.NORMAL
+        self.tracing = self.logging or (self.level >= FlowLevel.ERRORS and self.tracer is not None)
 
     def receive(
         self,
@@ -211,7 +211,7 @@ class Span:
             self._span = flows.tracer.start_span(f"{surface} {packet}", above, kind, attributes)
             position = self._span.get_span_context()
         if not position.is_valid:
-            trace_id, span_id = uuid.UUID(parent.id).int, _random.getrandbits(63) + 1
+            trace_id, span_id = int(parent.id.replace("-", ""), 16), _random.getrandbits(63) + 1
             position = otel.SpanContext(trace_id, span_id, False, otel.TraceFlags(1))
         self.flow = Flow(parent.id, parent.origin, position)
 
@@ -226,8 +226,7 @@ class Span:
     def log(self, phase: str, /, **fields: object) -> None:
         """Write a phase to the flow log, if the level and the sampling let it through."""
         flows = self._flows
-        sampled = zlib.crc32(self.flow.id.encode()) < flows.sampling * 2**32
-        if flows.level >= FlowLevel.NORMAL and sampled:
+        if flows.logging and zlib.crc32(self.flow.id.encode()) < flows.sampling * 2**32:
             self._write(phase, fields)
 
     def end(self, error: BaseException | None = None) -> None:
