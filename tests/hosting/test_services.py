@@ -294,21 +294,6 @@ async def test_a_transaction_is_not_closed_under_a_thread_that_still_uses_it(end
     assert notes == ["open", "rollback", "close"]
 
 
-async def test_a_parameter_that_looks_like_a_query_parameter_is_warned_of(caplog):
-    async def search(limit: int = 10) -> int:
-        return limit
-
-    async def maybe(body: Ask | None) -> bool:
-        return body is None
-
-    def configure(options):
-        options.http().listen(0).map_get("/", search).map_post("/", maybe)
-
-    async with make_app(configure).running():
-        assert "search: parameter 'limit' never gets a value from the caller" in caplog.text
-        assert "maybe: parameter 'body' never gets" in caplog.text
-
-
 async def test_a_generator_is_no_handler():
     async def stream(request: Ask) -> str:
         yield "part"

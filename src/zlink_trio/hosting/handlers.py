@@ -7,13 +7,11 @@ import inspect
 import logging
 import operator
 import types
-import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import attrs
 
-from zlink_trio.codecs.fields import has_fields
 from zlink_trio.contracts import ConfigurationError, FrameworkError, InternalFailure
 from zlink_trio.contracts.errors import sole_cause
 from zlink_trio.contracts.messages import UNDECLARED, reply_type
@@ -23,14 +21,25 @@ from zlink_trio.hosting.scopes import Scope
 from zlink_trio.hosting.signatures import Parameter, is_async, name_of, read_signature
 from zlink_trio.hosting.workers import Workers
 
-_log = logging.getLogger("zlink.services")
-
-_DATA = (str, int, float, bool, bytes, list, dict)
-
 Getter: TypeAlias = Callable[[Any], Any]
 """Takes something from the surface's own record of a call, such as its ``HttpRequest``."""
 
 Invoke: TypeAlias = Callable[[Any, Any, Scope | None], Any]
+
+Choose: TypeAlias = Callable[[str, list[Parameter]], tuple[Parameter | None, Mapping[str, Getter]]]
+"""From a handler's name and the parameters that nothing fills: its message, and getters by name."""
+
+
+def only_message(name: str, left: list[Parameter]) -> tuple[Parameter | None, Mapping[str, Getter]]:
+    """The message is the one parameter that cannot do without a value."""
+    needed = [p for p in left if not p.optional and p.default is UNDECLARED]
+    if len(needed) > 1:
+        listed = " and ".join(f"{p.name!r} ({name_of(p.type)})" for p in needed)
+        raise ConfigurationError(
+            f"{name}: parameters {listed} are not registered services, and only one can be "
+            "the message; register the others with options.services()"
+        )
+    return (needed[0] if needed else None), {}
 
 
 @attrs.frozen
@@ -78,7 +87,9 @@ class Invoker:
         self._container = container
         self._workers = workers
 
-    def node_handler(self, target: Any, given: Mapping[Any, Getter]) -> Handler:
+    def node_handler(
+        self, target: Any, given: Mapping[Any, Getter], choose: Choose = only_message
+    ) -> Handler:
         """A function, or a class with ``handle`` that is built for each message.
 
         It always ``awaits``: a plain ``def`` goes to the worker pool.
@@ -86,7 +97,7 @@ class Invoker:
         if not isinstance(target, type):
             if not callable(target):
                 raise ConfigurationError(f"{target!r} is no handler; pass a function or a class")
-            return self._compile(name_of(target), target, None, given, inline=False)
+            return self._compile(name_of(target), target, None, given, choose, inline=False)
         if not inspect.isfunction(inspect.getattr_static(target, "handle", None)):
             raise ConfigurationError(f"{name_of(target)} needs a method handle(self, ...)")
         problems = Problems()
@@ -95,7 +106,7 @@ class Invoker:
             receiver = self._container.constructor(target)
         with problems.collect():
             handle = getattr(target, "handle")  # noqa: B009
-            handler = self._compile(name_of(target), handle, receiver, given, inline=False)
+            handler = self._compile(name_of(target), handle, receiver, given, choose, inline=False)
         problems.raise_all()
         return handler
 
@@ -106,7 +117,9 @@ class Invoker:
 
         A parameter takes from ``given`` if its type is a key or a subclass of one.
         """
-        return self._compile(name_of(function), function, receiver, given, inline=True)
+        return self._compile(
+            name_of(function), function, receiver, given, only_message, inline=True
+        )
 
     def _compile(
         self,
@@ -114,6 +127,7 @@ class Invoker:
         function: Callable[..., Any],
         receiver: Provider | Getter | None,
         given: Mapping[Any, Getter],
+        choose: Choose,
         *,
         inline: bool,
     ) -> Handler:
@@ -121,21 +135,29 @@ class Invoker:
             raise ConfigurationError(f"{name} is a generator; a handler returns its whole reply")
         signature = read_signature(function, skip_self=receiver is not None)
         keys = {p.name: _given_key(p.type, given) for p in signature.parameters}
-        unclaimed = [p for p in signature.parameters if keys[p.name] is None]
-        message = self._message(name, unclaimed)
+        fixed = function.keywords if isinstance(function, functools.partial) else {}
+        left = [
+            p
+            for p in signature.parameters
+            if keys[p.name] is None
+            and p.name not in fixed
+            and p.type not in self._container
+            and not is_framework_service(p.type)
+        ]
+        message, getters = choose(name, left)
         problems = Problems()
         sources: list[Provider | Getter | None] = [] if receiver is None else [receiver]
         for parameter in signature.parameters:
             with problems.collect():
                 if parameter is message:
                     sources.append(None)
+                elif parameter.name in getters:
+                    sources.append(getters[parameter.name])
                 elif keys[parameter.name] is not None:
                     sources.append(given[keys[parameter.name]])
                 else:
                     sources.append(self._container.argument(function, parameter))
         problems.raise_all()
-        if message is None and not inline and not isinstance(function, functools.partial):
-            self._warn_of_constants(name, unclaimed)
 
         call = positional(function, signature.parameters)
         awaits = is_async(function)
@@ -151,35 +173,6 @@ class Invoker:
             awaits,
             invoke,
         )
-
-    def _warn_of_constants(self, name: str, parameters: Sequence[Parameter]) -> None:
-        """``limit: int = 10`` and ``body: Game | None`` look like input, but never change."""
-        for parameter in parameters:
-            cls = typing.get_origin(parameter.type) or parameter.type
-            if (cls in _DATA or has_fields(cls)) and parameter.type not in self._container:
-                _log.warning(
-                    "%s: parameter %r never gets a value from the caller; take one message class, "
-                    "with no default and no '| None'",
-                    name,
-                    parameter.name,
-                )
-
-    def _message(self, name: str, parameters: list[Parameter]) -> Parameter | None:
-        left = [
-            parameter
-            for parameter in parameters
-            if parameter.type not in self._container
-            and not is_framework_service(parameter.type)
-            and not parameter.optional
-            and parameter.default is UNDECLARED
-        ]
-        if len(left) > 1:
-            listed = " and ".join(f"{p.name!r} ({name_of(p.type)})" for p in left)
-            raise ConfigurationError(
-                f"{name}: parameters {listed} are not registered services, and only one can be "
-                "the message; register the others with options.services()"
-            )
-        return left[0] if left else None
 
 
 def _given_key(wanted: Any, given: Mapping[Any, Getter]) -> Any:
