@@ -11,7 +11,7 @@ import typing
 from collections import abc
 from typing import Annotated, Any, Final, Literal, NoReturn, TypeVar
 
-from zlink_trio.codecs.fields import fields_of, has_fields, hints_of, substituted, type_name
+from zlink_trio.codecs.fields import fields_of, has_fields, hints_of, type_name
 from zlink_trio.codecs.scalars import INT_AS_TEXT, STANDARD
 from zlink_trio.codecs.shapes import (
     Anything,
@@ -29,6 +29,7 @@ from zlink_trio.codecs.shapes import (
 )
 from zlink_trio.codecs.unions import ambiguity
 from zlink_trio.contracts.errors import ConfigurationError
+from zlink_trio.contracts.generics import substituted
 from zlink_trio.contracts.messages import INT64_MARK
 
 _PLAIN = (NoneType, bool, int, float, str)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NotRequired, Required, TypeVar
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NotRequired, Required
 
 import attrs
 
 from zlink_trio.contracts.errors import ConfigurationError
+from zlink_trio.contracts.generics import substituted, type_arguments
 from zlink_trio.contracts.messages import wire_name
 
 
@@ -80,7 +81,7 @@ def hints_of(tp: Any, wanted: Collection[str]) -> dict[str, Any]:
     """The ``wanted`` annotations of a class, with quoted names and type variables resolved."""
     hints: dict[str, Any] = {}
     cls = typing.get_origin(tp) or tp
-    arguments = dict(_type_arguments(tp))
+    arguments = dict(type_arguments(tp))
     for owner in reversed(cls.__mro__):
         try:
             if own := {k: v for k, v in inspect.get_annotations(owner).items() if k in wanted}:
@@ -99,24 +100,6 @@ def hints_of(tp: Any, wanted: Collection[str]) -> dict[str, Any]:
                 "the type at the top level of the module"
             ) from error
     return hints
-
-
-def substituted(hint: Any, bound: Mapping[Any, Any]) -> Any:
-    """``hint`` with the type variables in ``bound`` filled in."""
-    if isinstance(hint, TypeVar):
-        return bound.get(hint, hint)
-    if typing.get_origin(hint) and (variables := getattr(hint, "__parameters__", ())):
-        return hint[tuple(bound.get(variable, variable) for variable in variables)]
-    return hint
-
-
-def _type_arguments(tp: Any) -> Iterator[tuple[type, dict[Any, Any]]]:
-    cls = typing.get_origin(tp) or tp
-    bound = dict(zip(getattr(cls, "__parameters__", ()), typing.get_args(tp), strict=False))
-    yield cls, bound
-    for base in vars(cls).get("__orig_bases__", getattr(cls, "__bases__", ())):
-        if typing.get_origin(base) not in (typing.Generic, typing.Protocol):
-            yield from _type_arguments(substituted(base, bound))
 
 
 def _keys(cls: Any, hints: dict[str, Any]) -> Iterator[Field]:

@@ -8,6 +8,8 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, Final, Generic, Literal, TypeAlias, TypeVar
 
+from zlink_trio.contracts.generics import type_arguments
+
 Reply_co = TypeVar("Reply_co", covariant=True)
 Class = TypeVar("Class", bound=type)
 
@@ -65,17 +67,22 @@ def wire_name(cls: type, field: str) -> str:
 @functools.cache
 def reply_type(cls: type) -> Any:
     """The ``T`` of a ``Request[T]`` (``NoneType`` for ``None``), else ``UNDECLARED``."""
-    for owner in cls.__mro__:
-        for base in vars(owner).get("__orig_bases__", ()):
-            if typing.get_origin(base) is Request:
-                # get_type_hints is the public way to resolve a quoted name such as Request["T"].
-                holder = type("Holder", (), {"__annotations__": {"reply": base.__args__[0]}})
-                names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
-                hints = typing.get_type_hints(
-                    holder, names, {owner.__name__: owner}, include_extras=True
-                )
-                return hints["reply"]
-    return UNDECLARED
+    declared = (bound for base, bound in type_arguments(cls) if base is Request and bound)
+    if (bound := next(declared, None)) is None:
+        return UNDECLARED
+    # A quoted name, as in Request["T"], belongs to the module of whichever class wrote it.
+    names: dict[str, Any] = {}
+    for owner in reversed(cls.__mro__):
+        if any(map(_is_request, vars(owner).get("__orig_bases__", ()))):
+            names |= getattr(sys.modules.get(owner.__module__), "__dict__", {})
+            names[owner.__name__] = owner
+    holder = type("Holder", (), {"__annotations__": {"reply": bound[Reply_co]}})
+    return typing.get_type_hints(holder, names, {}, include_extras=True)["reply"]
+
+
+def _is_request(base: Any) -> bool:
+    origin = typing.get_origin(base)
+    return isinstance(origin, type) and issubclass(origin, Request)
 
 
 def no_reply_declared(message: object) -> TypeError:
