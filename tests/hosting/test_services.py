@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import logging
 import threading
 from collections.abc import AsyncIterator, Iterator
-from typing import NewType
+from typing import NewType, TypeVar
 
 import attrs
 import pytest
@@ -429,3 +430,67 @@ async def test_a_mistake_stops_the_start_with_one_problem(handler, register, pro
     with pytest.raises(zl.ConfigurationError, match=problem) as raised:
         await app_with(handler, register).run()
     assert len(raised.value.problems) == 1
+
+
+async def test_a_singleton_that_fails_to_build_lets_go_of_what_it_opened():
+    class Moody:
+        def __init__(self, pool: Pool, notes: Notes):
+            if notes.count("open") < 3:
+                raise OSError("the database is down")
+
+    async def borrow(notes: Notes) -> AsyncIterator[Pool]:
+        notes.append("open")
+        try:
+            yield Pool()
+        finally:
+            notes.append("close")
+
+    app = app_with(register=lambda services: services.add_transient(borrow).add_singleton(Moody))
+    async with app.running():
+        for _ in range(2):
+            with pytest.raises(OSError, match="down"):
+                await app.resolve(Moody)
+        await app.resolve(Moody)
+        notes = app.get(Notes)
+        assert notes == ["open", "close", "open", "close", "open"]
+    assert notes[5:] == ["close"]
+
+
+async def test_a_singleton_does_not_keep_the_context_of_the_call_that_built_it():
+    caller = contextvars.ContextVar("caller", default="nobody")
+
+    async def open_watched(notes: Notes) -> AsyncIterator[Pool]:
+        notes.append(caller.get())
+        yield Pool()
+
+    caller.set("the program")
+    app = app_with(register=lambda services: services.add_singleton(open_watched))
+    async with app.running():
+        caller.set("one request")
+        await app.resolve(Pool)
+        assert app.get(Notes) == ["the program"]
+
+
+Reply = TypeVar("Reply")
+
+
+class Query(zl.Request[list[Reply]]):
+    pass
+
+
+class Paged(Query[Reply]):
+    pass
+
+
+@attrs.frozen
+class ListAsks(Paged["Ask"]):
+    pass
+
+
+async def test_a_reply_type_is_followed_through_generic_bases():
+    async def list_asks(request: ListAsks) -> list[Ask]:
+        return [Ask("one")]
+
+    app = app_with(list_asks)
+    async with app.running():
+        assert await app.get(zl.ChannelClient).request("c", ListAsks()) == [Ask("one")]

@@ -14,7 +14,7 @@ import trio
 from zlink_trio.contracts import ConfigurationError, InvalidOperation, NotConfigured
 from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.hosting.problems import Problems
-from zlink_trio.hosting.scopes import Keeper, Scope, needs_entering
+from zlink_trio.hosting.scopes import Attempt, Keeper, Scope, needs_entering
 from zlink_trio.hosting.services import Lifetime, Recipe
 from zlink_trio.hosting.signatures import Parameter, is_async, name_of, read_signature
 
@@ -133,7 +133,12 @@ class _Singleton(Provider):
         if self.value is UNDECLARED:
             async with self._building:
                 if self.value is UNDECLARED:
-                    self.value = await self._maker.build(self._container.root)
+                    attempt = Attempt(self._container.root)
+                    try:
+                        self.value = await self._maker.build(attempt)
+                    except BaseException as error:
+                        await attempt.undo(error)  # Or each new try would open more.
+                        raise
                     self.immediate = True
         return self.value
 

@@ -37,7 +37,8 @@ def only_message(name: str, left: list[Parameter]) -> tuple[Parameter | None, Ma
         listed = " and ".join(f"{p.name!r} ({name_of(p.type)})" for p in needed)
         raise ConfigurationError(
             f"{name}: parameters {listed} are not registered services, and only one can be "
-            "the message; register the others with options.services()"
+            "the message; register the others with options.services(), or drop one that only "
+            "another kind of handler is given"
         )
     return (needed[0] if needed else None), {}
 

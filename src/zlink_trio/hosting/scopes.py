@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -53,6 +55,7 @@ class Keeper:
         self._held: dict[_Held, None] = {}
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
+        self._context = contextvars.copy_context()
         async with trio.open_nursery() as self._nursery:
             try:
                 task_status.started()
@@ -72,7 +75,9 @@ class Keeper:
             raise InvalidOperation("a service was asked for while its host was not running")
         held = _Held(manager, vital)
         self._held[held] = None
-        self._nursery.start_soon(self._keep, held, name=held.name)
+        # A singleton's tasks must not carry on as the request or turn that first asked for it.
+        context = self._context if vital else contextvars.copy_context()
+        context.run(functools.partial(self._nursery.start_soon, name=held.name), self._keep, held)
         try:
             await held.settled.wait()
         except BaseException as error:
@@ -176,6 +181,26 @@ class Scope:
     def _check_open(self) -> None:
         if self.closed:
             raise InvalidOperation("a service was asked for after its scope had closed")
+
+
+class Attempt:
+    """Enters context managers into a scope, and can take them back if the building fails."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._entered: list[Any] = []
+
+    async def enter(self, manager: Any) -> Any:
+        value = await self._scope.enter(manager)
+        self._entered += (self._scope.exits or [])[-1:]
+        return value
+
+    async def undo(self, error: BaseException) -> None:
+        exits, undone = self._scope.exits or [], Scope(self._scope._keeper)
+        own = set(map(id, self._entered))
+        undone.exits = [entered for entered in exits if id(entered) in own]
+        exits[:] = (entered for entered in exits if id(entered) not in own)
+        await undone.leave_all(error)
 
 
 class _Held:
