@@ -309,6 +309,7 @@ async def test_redis_restarts_with_and_without_its_data(redis_server):
 
 async def test_a_commit_to_a_paused_redis_is_in_doubt_and_is_not_sent_again(redis_server):
     async with opened(f"{redis_server.url}?timeout=1") as store:
+        await store.read(["a"])  # Loads the script.
         redis_server.pause()
         error = await refusal(store.commit({}, [Put("a", b"")]))
         assert error.may_have_run

@@ -1,26 +1,16 @@
-"""The store of many machines: one Redis primary, reached through coredis."""
+"""The store of many machines: one Redis primary, which runs each batch as one script."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import itertools
-import logging
 import ssl
-from collections.abc import Callable
-from contextvars import ContextVar
 from importlib import resources
-from typing import Any, cast, final
+from typing import Any, final
 
+import hiredis
 import trio
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-from coredis.connection import TCPConnection, TCPLocation
-from coredis.exceptions import (
-    AuthenticationFailureError,
-    AuthenticationRequiredError,
-    BusyLoadingError,
-    RedisError,
-    ResponseError,
-    UnknownCommandError,
-)
 
 from zlink_trio.locations.batching import (
     BATCH_BYTES,
@@ -36,12 +26,15 @@ from zlink_trio.locations.batching import (
 )
 
 _SCRIPT = resources.files(__package__).joinpath("redis_batch.lua").read_bytes()
+_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _REMEDY = "or pass trust_persistence=True to add_location_store()"
 
-# coredis logs a traceback for each attempt to connect, where we report an outage once. This mutes
-# it in the tasks of our connections, and nowhere else.
-_OURS = ContextVar("zlink_redis_connection", default=False)
-logging.getLogger("coredis").addFilter(lambda record: not _OURS.get())
+# By how an error reply begins. Redis's own text for an unknown command may quote our password.
+_REASONS = {
+    "WRONGPASS": "the user name or password is wrong",
+    "NOAUTH": "it needs a password: redis://:PASSWORD@host",
+    "ERR unknown command": "it lacks HELLO or EVAL: Redis 6 or later is needed, with scripting",
+}
 
 
 @final
@@ -64,17 +57,12 @@ class RedisStore(BatchingStore):
         super().__init__(timeout)
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._name = f"redis{'s' if tls else ''}://{address}/{database}?prefix={prefix}"
-        self._prefix = prefix.encode()
         self._trusted = trust_persistence
-        # A bare connection, not a client: it has no pool and never sends a command again.
-        self._dial: Callable[[], TCPConnection] = lambda: TCPConnection(
-            TCPLocation(host, port),
-            db=database,
-            username=username,
-            password=password,
-            ssl_context=tls,
-            socket_keepalive=True,
-        )
+        login = ("AUTH", username or "default", password or "") if username or password else ()
+        greeting: list[Request] = [("HELLO", 2, *login)]
+        if database:
+            greeting.append(("SELECT", database))
+        self._dial = functools.partial(_Connection, host, port, tls, greeting, prefix.encode())
 
     def __repr__(self) -> str:
         return self._name
@@ -98,56 +86,73 @@ class RedisStore(BatchingStore):
         return f"{self!r} {' and '.join(faults)}: set {' and '.join(faults.values())}, {_REMEDY}"
 
     def _new_link(self) -> Link:
-        return _Connection(self._dial(), self._prefix)
+        return self._dial()
 
 
 class _Connection:
-    def __init__(self, connection: TCPConnection, prefix: bytes) -> None:
-        self._connection = connection
+    """One command at a time on one socket. hiredis does the protocol, and no I/O."""
+
+    _stream: trio.abc.Stream
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        tls: ssl.SSLContext | None,
+        greeting: list[Request],
+        prefix: bytes,
+    ) -> None:
+        self._address = host, port
+        self._tls = tls
+        self._greeting = greeting
         self._prefix = prefix
+        self._reader = hiredis.Reader()
         self._demoted = False
 
     @property
     def usable(self) -> bool:
-        return self._connection.usable and not self._demoted
+        """Redis says nothing unasked, so a readable socket has been closed. Nothing is in doubt."""
+        return not (self._demoted or self._socket.is_readable())
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        _OURS.set(True)
-        # coredis raises only if it cannot connect. When a connection is lost later, it returns.
         try:
-            await self._connection.run(task_status=cast(Any, task_status))
-            return
-        except RedisError as error:
-            reason = _reason(error)
-        finally:
-            # coredis leaves these open when it cannot connect, and each warns when collected.
-            for part in vars(self._connection).values():
-                if isinstance(part, MemoryObjectReceiveStream | MemoryObjectSendStream):
-                    part.close()
-        # It reports a cancelled handshake as a failed one.
-        await trio.lowlevel.checkpoint_if_cancelled()
-        # Out here, so that the error does not carry the original, which may quote our password.
-        raise LinkError(reason)
+            self._stream = tcp = await trio.open_tcp_stream(*self._address)
+        except OSError as error:
+            raise LinkError(_root_cause(error)) from None
+        with tcp.socket as self._socket:
+            if self._tls is not None:
+                self._stream = trio.SSLStream(tcp, self._tls, server_hostname=self._address[0])
+            for command in self._greeting:
+                _checked(await self._ask(*command))
+            task_status.started()
+            await trio.sleep_forever()
 
     async def exchange(self, requests: list[Request]) -> list[Answer]:
-        arguments: list[Any] = [_SCRIPT, 0, self._prefix, BATCH_BYTES]
+        arguments: list[Any] = [0, self._prefix, BATCH_BYTES]
         for request in requests:
             flat = _flatten(request)
             arguments += (request[0], len(flat), *flat)
-        try:
-            reply = await self._connection.create_request(b"EVAL", *arguments, decode=False)
-        except (ResponseError, BusyLoadingError) as error:
-            raise LinkError(_reason(error), may_have_run=False) from None
-        except Exception as error:
-            # coredis passes on whatever ended the connection, from TLS and the socket too.
-            raise LinkError(_reason(error)) from None
-        answers = cast(list[Answer], reply)
+        reply = await self._ask("EVALSHA", _DIGEST, *arguments)
+        if isinstance(reply, hiredis.ReplyError):  # It did not start, and is probably not loaded.
+            reply = await self._ask("EVAL", _SCRIPT, *arguments)
+        answers: list[Answer] = _checked(reply)
         for answer in answers:
             if answer[0] != DONE:
                 answer[1] = answer[1].decode(errors="replace")
                 # After a failover the name may lead to the new primary.
                 self._demoted |= answer[0] == REFUSED and "READONLY" in answer[1]
         return answers
+
+    async def _ask(self, *command: Any) -> Any:
+        try:
+            await self._stream.send_all(hiredis.pack_command(command))
+            while (reply := self._reader.gets()) is False:
+                if not (data := await self._stream.receive_some()):
+                    raise LinkError("the connection was closed")
+                self._reader.feed(bytes(data))
+        except (trio.BrokenResourceError, trio.ClosedResourceError, hiredis.ProtocolError) as error:
+            raise LinkError(_root_cause(error)) from None
+        return reply
 
 
 def _flatten(request: Request) -> Any:
@@ -157,15 +162,15 @@ def _flatten(request: Request) -> Any:
     return request[1] if request[0] == READ else request[1:]
 
 
-def _reason(error: BaseException) -> str:
-    """The root cause in a few words. An "unknown command" reply is withheld: it quotes HELLO."""
-    if isinstance(error, AuthenticationFailureError):
-        return "the user name or password is wrong"
-    if isinstance(error, AuthenticationRequiredError):
-        return "it needs a password: redis://:PASSWORD@host"
-    if isinstance(error, UnknownCommandError):
-        return "it lacks HELLO or EVAL: Redis 6 or later is needed, with scripting"
+def _checked(reply: Any) -> Any:
+    if not isinstance(reply, hiredis.ReplyError):
+        return reply
+    text = str(reply)
+    reason = next((why for start, why in _REASONS.items() if text.startswith(start)), text)
+    raise LinkError(reason, may_have_run=False)
+
+
+def _root_cause(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):
-        return _reason(error.exceptions[0])
-    cause = None if isinstance(error, ssl.SSLError) else error.__cause__
-    return (cause and _reason(cause)) or str(error) or "the connection was closed"
+        return _root_cause(error.exceptions[0])
+    return _root_cause(error.__cause__) if error.__cause__ else str(error)

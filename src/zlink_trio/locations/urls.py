@@ -53,7 +53,7 @@ def _redis(url: str) -> LocationStore:
         from zlink_trio.locations.redis import RedisStore
     except ModuleNotFoundError as error:
         raise ConfigurationError(
-            "a Redis store needs coredis: pip install 'zlink-trio[redis]'"
+            "a Redis store needs hiredis: pip install 'zlink-trio[redis]'"
         ) from error
     address = _redis_address(url)
     if address is None:
