@@ -4,7 +4,17 @@ import pytest
 import trio
 
 import zlink_trio as zl
-from tests.objects.simulation import Append, Book, Enter, Lobby, Note, Player, Read, Room, Witness
+from tests.objects.simulation.world import (
+    Append,
+    Book,
+    Enter,
+    Lobby,
+    Note,
+    Player,
+    Read,
+    Room,
+    Witness,
+)
 from zlink_trio.testing import Fault, cluster
 
 

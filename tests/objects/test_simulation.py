@@ -3,7 +3,8 @@ from math import inf
 import pytest
 
 import zlink_trio as zl
-from tests.objects.simulation import Violation, simulate
+from tests.objects.simulation import simulate
+from tests.objects.simulation.stage import Violation
 from zlink_trio.objects.claims import Claims
 from zlink_trio.objects.fence import Fence
 from zlink_trio.objects.routes import Route

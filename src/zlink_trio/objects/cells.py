@@ -82,7 +82,7 @@ class Cell(Alarm):
         self.waiting_bytes = 0
         self.ran_until = -inf  # When its last letter was done.
         self.recent_turns = 0  # Since the last census.
-        self.paused: set[Link] | None = None
+        self.paused: dict[Link, None] | None = None
         self.strays: Strays | None = None
         self.durable = blueprint.factory.durable
         self.token = self.image_version = ABSENT
@@ -184,7 +184,7 @@ class Cell(Alarm):
         if letter.verb == SEND:
             # It is kept, like all that are under way: the sender's credit bounds those.
             # Said each time, because a sender forgets a route that it has not used for a while.
-            self.paused = {*(self.paused or ()), letter.sender}
+            self.paused = {**(self.paused or {}), letter.sender: None}
             letter.sender.tell(Op.PAUSE, (self.key, self.stay))
 
     def header(self) -> dict[str, Any]:

@@ -119,8 +119,9 @@ class Moves:
 
     async def _flush_pushes(self, cells: Sequence[Cell], target: Link) -> None:
         """Wait until the gateways have what was pushed from here, before the target can push."""
-        gateways = {c.attachment.link for c in cells if isinstance(c, ActorCell) and c.attachment}
-        await self._barrier(gateways - {target, cells[0].home})
+        gateways = [c.attachment.link for c in cells if isinstance(c, ActorCell) and c.attachment]
+        near = (target, cells[0].home)
+        await self._barrier(link for link in dict.fromkeys(gateways) if link not in near)
 
     async def _barrier(self, links: Iterable[Link]) -> None:
         """Wait for one round trip on each link."""

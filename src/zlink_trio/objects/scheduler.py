@@ -38,7 +38,7 @@ class Scheduler:
         self._idle: list[trio.lowlevel.Task] = []
         self._coming = 0  # Runners that will look at the ready queues in the next loop pass.
         self._inside_turn = False  # Seen by another runner, it means that the last one suspended.
-        self._shields: set[trio.CancelScope] = set()
+        self._shields: dict[trio.CancelScope, None] = {}
         self._stopped = False
 
     def wake(self, turns: Turns) -> None:
@@ -55,11 +55,11 @@ class Scheduler:
     def shielded(self) -> Iterator[None]:
         """A block that only the end of the host can cancel."""
         with trio.CancelScope(shield=not self._stopped) as scope:
-            self._shields.add(scope)
+            self._shields[scope] = None
             try:
                 yield
             finally:
-                self._shields.discard(scope)
+                del self._shields[scope]
 
     def stop(self) -> None:
         self._stopped = True
