@@ -24,8 +24,7 @@ from zlink_trio.contracts import (
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.hosting.handlers import failure_of
 from zlink_trio.hosting.signatures import name_of
-from zlink_trio.objects import callbacks, endings, membership, orders
-from zlink_trio.objects.base import preset
+from zlink_trio.objects import callbacks, endings, membership, orders, presets
 from zlink_trio.objects.blueprints import INSTANCE, Blueprint
 from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
 from zlink_trio.objects.contexts import ActorContext, SpotContext
@@ -140,11 +139,9 @@ async def construct(cell: Any, state: Any = None) -> None:
         attributes: dict[str, Any] = {"context": context}
         if blueprint.state is not None:
             attributes["state"] = blueprint.state.new() if state is None else state
-        building = preset.set((blueprint.factory.cls, attributes))
-        try:
-            cell.instance = await blueprint.constructor.build(cell.scope)
-        finally:
-            preset.reset(building)
+        cell.instance = await presets.build(
+            blueprint.factory.cls, blueprint.constructor, cell.scope, attributes
+        )
     except Exception as error:
         raise failure_of(error, log, name_of(blueprint.factory.cls)) from None
     if state is not None:

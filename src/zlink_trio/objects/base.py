@@ -7,20 +7,17 @@ actor (its class), the actor's id (``str``), the request (its class).
 from __future__ import annotations
 
 import enum
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import attrs
 
 from zlink_trio.contracts import Request
+from zlink_trio.objects.presets import Preset
 
 if TYPE_CHECKING:
     from zlink_trio.objects.contexts import ActorContext, SpotContext
 
 Reply_co = TypeVar("Reply_co", covariant=True)
-
-preset: ContextVar[tuple[type, dict[str, Any]] | None] = ContextVar("zlink_preset", default=None)
-"""The attributes of the object being built, so that its constructor can already use them."""
 
 
 class Relocation(enum.StrEnum):
@@ -46,16 +43,9 @@ class Closing:
     deadline: float
 
 
-class _Object:
+class _Object(Preset):
     state_version: ClassVar[int] = 1
     """Raise it when stored state needs ``migrate_state``. Older code refuses a newer version."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls)
-        if (building := preset.get()) is not None and building[0] is cls:
-            for name, value in building[1].items():
-                setattr(self, name, value)
-        return self
 
     def migrate_state(self, version: int, data: dict[str, Any]) -> dict[str, Any]:
         """Rewrite the JSON of an older ``version``. It runs before the constructor does."""
