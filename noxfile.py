@@ -36,6 +36,7 @@ def lowest(session: nox.Session) -> None:
     pins = str(Path(session.create_tmp(), "pins.txt"))
     extras = ("fast", "msgpack", "protobuf", "redis", "prometheus", "http-client")
     flags = ["--resolution=lowest-direct", "--no-deps", *(f"--extra={name}" for name in extras)]
+    flags.append("--no-emit-package=websockets")  # The tests' own client needs a newer one.
     session.run("uv", "pip", "compile", "pyproject.toml", *flags, "--output-file", pins)
     session.run("uv", "pip", "install", "--editable", ".[dev]", "--constraint", pins)
     session.run("pytest", "-q", "--numprocesses=2", "--dist=worksteal", *session.posargs)
