@@ -215,6 +215,9 @@ async def _serve():
     cli.add_argument("--store")
     cli.add_argument("--lease", type=float, default=15.0)
     cli.add_argument("--machine")
+    cli.add_argument("--secret")
+    cli.add_argument("--peer", action="append", default=[])
+    cli.add_argument("--peer-timeout", type=float, default=5.0)
     args = cli.parse_args()
     logging.basicConfig(level=logging.WARNING)
     if args.machine:
@@ -225,7 +228,10 @@ async def _serve():
             os.write(1, f"holding {message.number}\n".encode())
             await trio.sleep_forever()
 
-    configurers = [member(port=args.port, node_id=args.id)]
+    configurers = [
+        member(port=args.port, node_id=args.id, secret=args.secret, peers=args.peer),
+        tune(peer_timeout=args.peer_timeout),
+    ]
     if args.store:
         configurers.append(store(args.store, args.lease))
     node = Node(args.name, *configurers)

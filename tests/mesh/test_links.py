@@ -4,6 +4,7 @@ import contextlib
 import logging
 import signal
 import socket
+import time
 
 import pytest
 import trio
@@ -76,6 +77,21 @@ async def test_a_killed_server_fails_its_request_once_and_nothing_is_replayed(st
     assert survivor.desk.started == [2] * 4
     report = client.get(zl.Health).report()
     assert (report.readiness, report.liveness) == ("degraded", "healthy")
+
+
+async def test_what_came_before_a_close_is_still_read(start):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as sock:
+        port = sock.bind_to_random_port("tcp://127.0.0.1")
+        server = await start("s", member(node_id="s", peers=[f"tcp://127.0.0.1:{port}"]))
+        await until(lambda: sock.poll(0))
+        sock.send(HELLO)
+        await until(lambda: server.ready_peers)
+        while sock.poll(50):  # Closing with input unread would reset the connection.
+            sock.recv()
+        for _ in range(200):
+            sock.send(note())
+    time.sleep(0.1)  # libzmq sees the close before the node has read anything.
+    await until(lambda: len(server.desk.started) == 200)
 
 
 async def test_the_accepting_side_also_sees_a_close_at_once(start, nursery):

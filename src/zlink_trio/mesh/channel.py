@@ -33,7 +33,7 @@ class Channel(Caller):
         self.candidates: list[Peer] = []
         self._scores: dict[Peer, int] = {}
         node.watch_peers(self._peer_changed)
-        for own in {node, server or node}:
+        for own in dict.fromkeys((node, server or node)):
             own.watch_self(self._refresh)
 
     def servers(self) -> Iterator[Peer]:

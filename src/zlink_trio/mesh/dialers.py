@@ -10,7 +10,7 @@ import contextlib
 import logging
 import random
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -162,9 +162,8 @@ class Dialers:
         if self._node.plan.discovers:
             with contextlib.suppress(FrameworkError):
                 listed = await self._locations.live(self._node.plan.partner, self._node.name)
-                for node_id, endpoint in set(self._reachable(listed)) - self.discovered.keys():
+                for dialer in self._discover(self._reachable(listed)):
                     # It lapses unless a poll confirms it: the watcher may never see this node.
-                    dialer = self.discovered[node_id, endpoint] = self._start(endpoint, node_id)
                     dialer.scope.deadline = trio.current_time() + self._locations.lease.seconds
         for dialer in list(self):
             await dialer.tried.wait()
@@ -203,15 +202,20 @@ class Dialers:
 
     def _listed(self, descriptors: Sequence[Descriptor]) -> None:
         """Follow the listing. A link outlives its record: only silence or a goodbye ends it."""
-        listed = set(self._reachable(descriptors))
+        listed = dict.fromkeys(self._reachable(descriptors))
         for key, dialer in list(self.discovered.items()):
             if key in listed and not dialer.scope.cancel_called:
                 dialer.scope.deadline = inf
             elif key in listed or dialer.scope.deadline == inf:
                 self.discovered.pop(key).scope.cancel()
-        for node_id, endpoint in listed - self.discovered.keys():
-            self.discovered[node_id, endpoint] = self._start(endpoint, node_id)
+        self._discover(listed)
         self.changed()
+
+    def _discover(self, listed: Iterable[tuple[str, Endpoint]]) -> list[Dialer]:
+        """Start the dialers that are missing, and give them."""
+        new = {key: self._start(key[1], key[0]) for key in listed if key not in self.discovered}
+        self.discovered.update(new)
+        return list(new.values())
 
     def _reachable(self, descriptors: Sequence[Descriptor]) -> Iterator[tuple[str, Endpoint]]:
         node = self._node
