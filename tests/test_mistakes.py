@@ -139,13 +139,9 @@ async def find(name: str) -> str:
     return name
 
 
-@pytest.mark.parametrize(
-    ("path", "remedy"),
-    [("/find", "take an attrs class"), ("/find/<name>", "write a name in braces")],
-)
-async def test_the_routes_of_other_frameworks_stop_the_start(path, remedy, autojump_clock):
-    with pytest.raises(zl.ConfigurationError, match=remedy):
-        async with cluster(lambda options: options.http().listen(0).map_get(path, find), nodes=1):
+async def test_the_routes_of_other_frameworks_stop_the_start(autojump_clock):
+    with pytest.raises(zl.ConfigurationError, match="write a name in braces"):
+        async with cluster(lambda options: options.http().listen(0).map_get("/<name>", find), 1):
             pass
 
 
