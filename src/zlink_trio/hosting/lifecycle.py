@@ -90,8 +90,9 @@ class Lifecycle:
                 nursery.cancel_scope.cancel()
 
     def mark_forced(self, reason: ForceReason) -> None:
-        """Record that the stop is not clean. The first reason stands."""
-        if not self.result.forced:
+        """Record that the stop is not clean. The first reason stands, unless it hides a loss."""
+        late = self.result.reason in (ForceReason.DEADLINE_EXCEEDED, ForceReason.TEARDOWN_FAILED)
+        if not self.result.forced or (late and reason is ForceReason.STATE_NOT_SAVED):
             self.result = ShutdownResult(reason)
 
     def time_at(self, share: float) -> float:
