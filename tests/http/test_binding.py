@@ -2,6 +2,9 @@
 
 import datetime
 import enum
+import functools
+import pathlib
+from typing import Any
 from urllib.parse import parse_qs
 
 import attrs
@@ -10,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import zlink_trio as zl
-from tests.support.web import request
+from tests.support.web import request, startup_problems
 from zlink_trio.http.request import parse_query
 
 
@@ -132,6 +135,148 @@ async def test_bad_input_names_its_cause_and_keeps_the_connection(web_server):
             reply = await client.ask(sent)
             assert (reply.status, reply.json()["error"]) == (400, "protocol_error"), sent
             assert cause in reply.json()["message"]
+
+
+async def test_an_integer_of_any_length_keeps_its_digits(web_server):
+    @attrs.frozen
+    class Note:
+        extra: Any
+
+    async def note(message: Note) -> Note:
+        return message
+
+    async with web_server(lambda http: http.map_post("/", note)) as web:
+        sent = {"extra": 2**64 + 1}
+        assert (await web.client.post("/", json=sent)).json() == sent
+
+
+async def search(
+    shelf: int,
+    q: str,
+    tags: list[str] | None,
+    limit: int = 10,
+    *,
+    mode: Mode = Mode.SOLO,
+    since: datetime.date | None = None,
+) -> str:
+    return f"{shelf} {q} {tags} {limit} {mode.name} {since}"
+
+
+class Replace:
+    def handle(self, slot: int, player: Player | None) -> str:
+        return f"{slot} {player}"
+
+
+async def purge(force: bool = False) -> bool:
+    return force
+
+
+def loose(http):
+    http.map_get("/shelves/{shelf}", search).map_put("/slots/{slot}", Replace)
+    http.map_post("/purge", purge).map_openapi()
+
+
+async def test_parameters_come_from_the_path_and_the_query(web_server):
+    async with web_server(loose) as web:
+        for query, answer in [
+            ("q=a", "7 a None 10 SOLO None"),
+            (
+                "q=b&tags=c&tags=d&limit=2&mode=team&since=2024-02-29&shelf=8",
+                "7 b ['c', 'd'] 2 TEAM 2024-02-29",
+            ),
+        ]:
+            assert (await web.client.get(f"/shelves/7?{query}")).json() == answer
+        for target, cause in [
+            ("7", "q: is required"),
+            ("x?q=a", "shelf: expected int"),
+            ("7?q=a&limit=", "limit: expected int"),
+        ]:
+            reply = await web.client.get(f"/shelves/{target}")
+            assert (reply.status_code, reply.json()["message"]) == (400, cause)
+        assert (await web.client.post("/purge?force=true")).json() is True
+        assert (await web.client.post("/purge", content=b"force=true")).json() is False
+
+
+async def test_an_optional_message_is_made_if_the_request_has_any_of_it(web_server):
+    async def ids(numbers: list[int] | None = None) -> str:
+        return str(numbers)
+
+    async def blob(data: bytes = b"none") -> str:
+        return data.decode()
+
+    async def find(game: Game | None) -> str:
+        return game.game_id
+
+    def routes(http):
+        loose(http.map_put("/ids", ids).map_put("/blob", blob).map_put("/games/{gameId}", find))
+
+    async with web_server(routes) as web:
+        for target, body, answer in [
+            ("/slots/1", b"", "1 None"),
+            ("/slots/1?other=2", b"", "1 None"),
+            ("/slots/1", b"null", "1 None"),
+            ("/slots/1", b'{"level": 2}', "1 Player(level=2)"),
+            ("/slots/1?level=3", b"", "1 Player(level=3)"),
+            ("/ids", b"", "None"),
+            ("/ids", b"null", "None"),
+            ("/ids", b"[1]", "[1]"),
+            ("/blob", b"", "none"),
+            ("/blob", b"some", "some"),
+            ("/games/g", b"", "g"),
+        ]:
+            sent = request(f"PUT {target}", "Content-Type: application/json", body=body)
+            assert (await web.ask(sent)).json() == answer, (target, body)
+        assert (await web.client.put("/slots/1", json={})).status_code == 400
+
+
+async def test_a_client_cannot_set_a_constant(web_server):
+    async def fixed(
+        role: str = "",
+        root: pathlib.Path = pathlib.Path("a"),
+        n=1,
+        extra: Any = 2,
+        clock: range | None = None,
+    ) -> str:
+        return f"{role} {root} {n} {extra} {clock}"
+
+    guest = functools.partial(fixed, role="guest")
+    async with web_server(lambda http: http.map_get("/", guest)) as web:
+        reply = await web.client.get("/?role=admin&root=b&n=3&extra=4&clock=5")
+    assert reply.json() == "guest a 1 2 None"
+
+
+async def test_a_parameter_that_nothing_would_fill_stops_the_start():
+    async def save(game: Game, dry_run: bool = False) -> None: ...
+    async def rename(name: str, level: int) -> None: ...
+    async def either(game: Game | None, player: Player | None) -> None: ...
+    async def unregistered(shelves: range, limit: int = 10) -> None: ...
+
+    handlers = save, rename, either, unregistered
+    problems = await startup_problems(
+        lambda http: [http.map_put(f"/{handler.__name__}", handler) for handler in handlers]
+    )
+    assert "'shelves' needs range, which is not registered" in problems
+    assert "save: beside the message 'game' (Game), 'dry_run' would get nothing" in problems
+    assert "'level' would get nothing from the request; make it a field" in problems
+    assert "'game' and 'player' cannot both be the body" in problems
+
+
+async def test_openapi_shows_parameters_and_an_optional_body(web_server):
+    async with web_server(loose) as web:
+        paths = (await web.client.get("/openapi.json")).json()["paths"]
+    found = paths["/shelves/{shelf}"]["get"]
+    assert "requestBody" not in found
+    assert [(p["name"], p["in"], p["required"], p["schema"]) for p in found["parameters"][:4]] == [
+        ("shelf", "path", True, {"type": "integer"}),
+        ("q", "query", True, {"type": "string"}),
+        ("tags", "query", False, {"type": "array", "items": {"type": "string"}}),
+        ("limit", "query", False, {"type": "integer", "default": 10}),
+    ]
+    assert [p["name"] for p in paths["/purge"]["post"]["parameters"]] == ["force"]
+    assert paths["/slots/{slot}"]["put"]["requestBody"] == {
+        "required": False,
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Player"}}},
+    }
 
 
 def named(name):

@@ -339,7 +339,7 @@ async def test_startup_names_every_mistake_at_once():
         "Greet: parameter 'greeter' needs Greeter",
         "GET /same/{other}: raw and dto (/same/{name}) both take this route",
         "GET /ready: health and no_input",
-        "{nmae} names no field of the message that dto takes (Ask has name)",
+        "{nmae} names no field of the message and no parameter that dto takes (it has name)",
         "GET relative: a path starts with '/'",
         "'{name}.txt' is no placeholder",
         "'absent'",

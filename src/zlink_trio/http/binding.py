@@ -1,23 +1,21 @@
-"""Builds a handler's message from the path, the query and the body, in that order of rank."""
+"""Builds a handler's inputs from the path, the query and the body, in that order of rank."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import orjson
 
-from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.base import Invalid, shortened
 from zlink_trio.codecs.collector import LARGE, held_back, is_held
 from zlink_trio.codecs.json import parse
 from zlink_trio.codecs.shapes import Record
 from zlink_trio.codecs.text import Parser, text_parser
 from zlink_trio.contracts import ConfigurationError, ProtocolError
-from zlink_trio.contracts.messages import UNDECLARED
-from zlink_trio.hosting.handlers import Handler
 from zlink_trio.hosting.signatures import name_of
+from zlink_trio.http.inputs import Inputs, default_of, is_required
 from zlink_trio.http.request import HttpRequest, parse_query
 
 Bind: TypeAlias = Callable[[HttpRequest], Any]
@@ -25,35 +23,72 @@ Bind: TypeAlias = Callable[[HttpRequest], Any]
 _is_json = re.compile(rb"application/(?:[\w!#$&^.+-]+\+)?json[ \t]*(?:;|$)", re.IGNORECASE).match
 
 
-def compile_binding(handler: Handler, names: Sequence[str], codecs: Codecs, free: bool) -> Bind:
-    """``names`` are the path's placeholders. Unless ``free``, each must name a field."""
-    message = handler.message_type
-    shape = None if message in (UNDECLARED, bytes) else codecs.json(message).shape
-    fields = shape.fields if isinstance(shape, Record) else []
-    by_key = {field.wire_name: text_parser(form) for field, form in fields}
-    keys = {field.name: field.wire_name for field, _ in fields} | {key: key for key in by_key}
-    from_path: list[tuple[int, str, Parser]] = []
-    for index, name in enumerate(names):
-        if name in keys:
-            if (parser := by_key[keys[name]]) is None:
-                raise ConfigurationError(
-                    f"{{{name}}} names a field of {name_of(message)} that has no text form"
-                )
-            from_path.append((index, keys[name], parser))
-        elif not free:
-            known = f" ({name_of(message)} has {', '.join(by_key)})" if by_key else ""
+class _UrlFields:
+    """How the path and the query fill the fields of a class. Another type has none."""
+
+    def __init__(self, tp: Any, inputs: Inputs) -> None:
+        self.codec = inputs.codecs.from_clients.json(tp)
+        fields = self.codec.shape.fields if isinstance(self.codec.shape, Record) else []
+        by_key = {field.wire_name: text_parser(form) for field, form in fields}
+        keys = {field.name: field.wire_name for field, _ in fields} | {key: key for key in by_key}
+        self.keys = list(by_key)
+        self.path: dict[str, tuple[int, str, Parser]] = {}
+        for index, name in enumerate(inputs.placeholders):
+            if name in keys:
+                if (parser := by_key[keys[name]]) is None:
+                    raise ConfigurationError(
+                        f"{{{name}}} names a field of {name_of(tp)} that has no text form"
+                    )
+                self.path[name] = index, keys[name], parser
+        in_path = {key for _, key, _ in self.path.values()}
+        self.query = {key: by_key[key] or _no_text for key in by_key if key not in in_path}
+
+
+def compile_binding(handler: str, inputs: Inputs, *, free: bool) -> Bind:
+    """What gives the message. Unless ``free``, each placeholder must name an input."""
+    message = inputs.message
+    parameters = _UrlFields(inputs.parameters_type, inputs)
+    fields = _UrlFields(message and message.type, inputs)
+    for name in inputs.placeholders:
+        if not (free or name in parameters.path or name in fields.path):
+            known = ", ".join(parameters.keys + fields.keys) or "none"
             raise ConfigurationError(
-                f"{{{name}}} names no field of the message that {handler.name} takes{known}; "
-                "add the field, or take the zl.HttpRequest"
+                f"{{{name}}} names no field of the message and no parameter that {handler} takes "
+                f"(it has {known}); add one, or take the zl.HttpRequest"
             )
-    if message is UNDECLARED:
+    bind = _message(inputs, fields)
+    # A value from the path is never dropped, so a message that alone takes one is always made.
+    if message and not is_required(message) and fields.path.keys() <= parameters.path.keys():
+        bind = _if_given(bind, fields.query, default_of(message))
+    if parameters.keys:
+        bind = _with_parameters(bind, _merged(parameters, with_body=False))
+    return bind
+
+
+def _message(inputs: Inputs, fields: _UrlFields) -> Bind:
+    if (message := inputs.message) is None:
         return lambda request: None
-    if message is bytes:
+    if message.type is bytes:
         return lambda request: request.body
-    codec = codecs.from_clients.json(message)
-    if not isinstance(shape, Record):
-        return _whole_body(codec.decode)
-    return _merged(codec.adopt, from_path, by_key)
+    if isinstance(fields.codec.shape, Record):
+        return _merged(fields, with_body=True, nullable=message.optional)
+    return _whole_body(inputs.codecs.from_clients.json(message.annotation).decode)
+
+
+def _with_parameters(bind_message: Bind, bind_parameters: Bind) -> Bind:
+    def bind(request: HttpRequest) -> Any:
+        request._parameters = bind_parameters(request)
+        return bind_message(request)
+
+    return bind
+
+
+def _if_given(bind_message: Bind, keys: Collection[str], default: Any) -> Bind:
+    def bind(request: HttpRequest) -> Any:
+        given = request.body or any(key in keys for key in parse_query(request.query_string))
+        return bind_message(request) if given else default
+
+    return bind
 
 
 def _whole_body(decode: Callable[[bytes], Any]) -> Bind:
@@ -66,17 +101,12 @@ def _whole_body(decode: Callable[[bytes], Any]) -> Bind:
     return bind
 
 
-def _merged(
-    structure: Callable[[Any], Any],
-    from_path: Sequence[tuple[int, str, Parser]],
-    by_key: dict[str, Parser | None],
-) -> Bind:
-    loads = orjson.loads
-    in_path = {key for _, key, _ in from_path}
-    from_query = {key: parser or _no_text for key, parser in by_key.items() if key not in in_path}
+def _merged(fields: _UrlFields, *, with_body: bool, nullable: bool = False) -> Bind:
+    loads, structure = fields.codec.loads, fields.codec.adopt
+    from_path, from_query = list(fields.path.values()), fields.query
 
     def bind(request: HttpRequest) -> Any:
-        if body := request.body:
+        if with_body and (body := request.body):
             if len(body) > LARGE and not is_held():
                 return held_back(bind, request)
             if request._fields.get(b"content-type") != b"application/json":
@@ -86,6 +116,8 @@ def _merged(
             except orjson.JSONDecodeError:
                 data = parse(body)
             if type(data) is not dict:
+                if data is None and nullable:
+                    return None
                 raise ProtocolError("the body must be a JSON object")
         else:
             data = {}

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import types
 import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from importlib import resources
-from typing import Any
 
 import attrs
 import orjson
 
-from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.hosting.health import Health, HealthStatus
 from zlink_trio.hosting.host import Host
 from zlink_trio.http.context import SWITCHING, HttpContext
@@ -54,15 +51,10 @@ def metrics_routes(path: str) -> Generator:
 
 def openapi_routes(path: str, docs: str | None, title: str, version: str) -> Generator:
     def generate(host: Host, routes: Sequence[HttpRoute]) -> dict[str, Builtin]:
-        from zlink_trio.http.openapi import Operation, openapi_pages
+        from zlink_trio.http.openapi import openapi_pages
 
-        operations = [
-            Operation(route.method, route.path, route.handler, route.message_type, _reply(route))
-            for route in routes
-            if not route.builtin
-        ]
         pages = openapi_pages(
-            operations, host.codecs, path=path, docs=docs, title=title, version=version
+            routes, host.codecs, path=path, docs=docs, title=title, version=version
         )
         return {
             where: content_handler(page.body, page.content_type, page.headers)
@@ -70,12 +62,6 @@ def openapi_routes(path: str, docs: str | None, title: str, version: str) -> Gen
         }
 
     return generate
-
-
-def _reply(route: HttpRoute) -> Any:
-    if route.reply_type is None:
-        return UNDECLARED if route.may_return_response else types.NoneType
-    return route.reply_type | None if route.may_return_none else route.reply_type
 
 
 def connector_routes(path: str) -> Generator:

@@ -17,12 +17,14 @@ import orjson
 from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.base import JSON, RAW
 from zlink_trio.codecs.fields import Field
-from zlink_trio.codecs.shapes import NoneType, Record, Shape, present
+from zlink_trio.codecs.shapes import Record, Shape, present
 from zlink_trio.codecs.text import text_parser
-from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.http.openapi_schema import Schema, Schemas, own_docstring, unused_name
+from zlink_trio.http.routes import HttpRoute
 
-_WITHOUT_BODY = ("GET", "HEAD", "DELETE")
+Fields = list[tuple[Field, Shape]]
+
+_WITHOUT_BODY = ("GET", "DELETE")
 _ERROR = {
     "description": "The request failed.",
     "content": {
@@ -38,17 +40,6 @@ _ERROR = {
 
 
 @attrs.frozen
-class Operation:
-    """One route. ``message`` is ``None`` if it takes none; ``reply`` is ``UNDECLARED`` if raw."""
-
-    method: str
-    template: str
-    handler: Any
-    message: Any
-    reply: Any
-
-
-@attrs.frozen
 class Page:
     content_type: str
     body: bytes
@@ -56,7 +47,7 @@ class Page:
 
 
 def openapi_pages(
-    operations: Sequence[Operation],
+    routes: Sequence[HttpRoute],
     codecs: Codecs,
     *,
     path: str,
@@ -66,8 +57,9 @@ def openapi_pages(
 ) -> dict[str, Page]:
     """What to serve at ``path``, and at ``docs`` unless that is ``None``."""
     document = _Document(codecs)
-    for operation in operations:
-        document.add(operation)
+    for route in routes:
+        if not route.builtin:
+            document.add(route)
     pages = {path: Page(JSON, orjson.dumps(document.finish(title, version)))}
     if docs is not None:
         pages[docs] = _page(path, docs, title)
@@ -90,8 +82,8 @@ class _Document:
             "components": {"schemas": self._schemas.components, "responses": {"Error": _ERROR}},
         }
 
-    def add(self, operation: Operation) -> None:
-        handler = operation.handler
+    def add(self, route: HttpRoute) -> None:
+        handler = route.handler
         while isinstance(handler, functools.partial):
             handler = handler.func
         name = getattr(handler, "__name__", type(handler).__name__)
@@ -101,70 +93,79 @@ class _Document:
         summary, _, description = text.partition("\n\n")
         entry |= {"summary": " ".join(summary.split()), "description": description}
         # OpenAPI takes /a/{x} and /a/{y} for one path, so the first spelling stands for both.
-        outline = re.sub(r"\{[^}]*\}", "{}", operation.template)
-        template = self._templates.setdefault(outline, operation.template)
-        entry |= self._input(operation, template)
+        outline = re.sub(r"\{[^}]*\}", "{}", route.path)
+        template = self._templates.setdefault(outline, route.path)
+        entry |= self._input(route, template)
         error = {"$ref": "#/components/responses/Error"}
-        entry["responses"] = self._success(operation.reply) | {"4XX": error, "5XX": error}
+        entry["responses"] = self._success(route) | {"4XX": error, "5XX": error}
         filled = {key: value for key, value in entry.items() if value}
-        self._paths.setdefault(template, {})[operation.method.lower()] = filled
+        self._paths.setdefault(template, {})[route.method.lower()] = filled
 
-    def _success(self, reply: Any) -> Schema:
-        if reply is UNDECLARED:
+    def _success(self, route: HttpRoute) -> Schema:
+        if _answers_raw(route):
             return {"default": {"description": "As the handler answers.", "content": {"*/*": {}}}}
-        empty = {"204": {"description": "Done, with nothing to return."}}
-        if reply in (None, NoneType):
+        empty: Schema = {"204": {"description": "Done, with nothing to return."}}
+        if route.reply_type is None:
             return empty
-        if reply is bytes:
-            return {"200": {"description": "Success.", "content": {RAW: {}}}}
-        shape = self._codecs.json(reply).shape
-        content = {JSON: {"schema": self._schemas.of(present(shape))}}
-        success: Schema = {"200": {"description": "Success.", "content": content}}
-        return success if present(shape) is shape else success | empty
+        content: Schema = {RAW: {}}
+        if route.reply_type is not bytes:
+            content = {JSON: {"schema": self._schemas.of(self._shape(route.reply_type))}}
+        success = {"200": {"description": "Success.", "content": content}}
+        return success | empty if route.may_return_none else success
 
-    def _input(self, operation: Operation, template: str) -> Schema:
-        is_typed = operation.message not in (None, bytes)
-        shape = self._codecs.json(operation.message).shape if is_typed else None
-        fields = list(shape.fields) if isinstance(shape, Record) else []
+    def _shape(self, tp: Any) -> Shape:
+        return present(self._codecs.json(tp).shape)
+
+    def _fields(self, tp: Any) -> Fields:
+        shape = self._shape(tp)
+        return list(shape.fields) if isinstance(shape, Record) else []
+
+    def _input(self, route: HttpRoute, template: str) -> Schema:
+        in_url, fields = self._fields(route.parameters_type), self._fields(route.message_type)
         parameters = []
-        for own, shown in zip(*map(_placeholders, (operation.template, template)), strict=True):
+        for own, shown in zip(route.placeholders, _placeholders(template), strict=True):
             schema: Schema = {"type": "string"}
-            for pair in [f for f in fields if own in (f[0].wire_name, f[0].name)][:1]:
-                fields.remove(pair)
-                schema = self._text_schema(*pair)
+            for pairs in (fields, in_url):
+                for pair in [f for f in pairs if own in (f[0].wire_name, f[0].name)][:1]:
+                    pairs.remove(pair)
+                    schema = self._text_schema(*pair)
             parameters.append({"name": shown, "in": "path", "required": True, "schema": schema})
-        if operation.method in _WITHOUT_BODY:
-            parameters += [
-                {
-                    "name": field.wire_name,
-                    "in": "query",
-                    "required": field.required,
-                    "schema": self._text_schema(field, inner),
-                }
-                for field, inner in fields
-                if text_parser(inner)
-            ]
+        if route.method in _WITHOUT_BODY:
+            in_url += [(field, inner) for field, inner in fields if text_parser(inner)]
             fields = [(f, inner) for f, inner in fields if f.required and not text_parser(inner)]
-        return {"parameters": parameters, "requestBody": self._body(operation, shape, fields)}
+        parameters += [
+            {
+                "name": field.wire_name,
+                "in": "query",
+                "required": field.required and not route.message_is_optional,
+                "schema": self._text_schema(field, inner),
+            }
+            for field, inner in in_url
+        ]
+        return {"parameters": parameters, "requestBody": self._body(route, fields)}
 
     def _text_schema(self, field: Field, shape: Shape) -> Schema:
         """A URL says "none" by leaving the parameter out."""
         return self._schemas.of_field(field, present(shape))
 
-    def _body(
-        self, operation: Operation, shape: Shape | None, fields: list[tuple[Field, Shape]]
-    ) -> Schema | None:
-        if shape is None:
-            is_raw = operation.reply is UNDECLARED and operation.method not in _WITHOUT_BODY
-            return {"content": {RAW: {}}} if is_raw or operation.message is bytes else None
-        required = True
+    def _body(self, route: HttpRoute, fields: Fields) -> Schema | None:
+        if route.message_type is bytes:
+            return {"content": {RAW: {}}}
+        if route.message_type is None:
+            is_raw = _answers_raw(route) and route.method not in _WITHOUT_BODY
+            return {"content": {RAW: {}}} if is_raw else None
+        shape, required = self._shape(route.message_type), not route.message_is_optional
         if isinstance(shape, Record):
             if not fields:
                 return None
-            required = any(field.required for field, _ in fields)
+            required = required and any(field.required for field, _ in fields)
         partial = isinstance(shape, Record) and len(fields) < len(shape.fields)
         schema = self._schemas.of_fields(fields) if partial else self._schemas.of(shape)
         return {"required": required, "content": {JSON: {"schema": schema}}}
+
+
+def _answers_raw(route: HttpRoute) -> bool:
+    return route.reply_type is None and route.may_return_response
 
 
 def _placeholders(template: str) -> list[str]:

@@ -70,6 +70,7 @@ class HttpRequest:
         "_context",
         "_fields",
         "_names",
+        "_parameters",
         "_path",
         "_state",
         "_values",
@@ -79,6 +80,8 @@ class HttpRequest:
         "query_string",
         "target",
     )
+
+    _parameters: Any  # Set only for a handler whose parameters the URL fills.
 
     def __init__(
         self, method: bytes, target: bytes, fields: Fields, client: Client, correlation_id: str = ""

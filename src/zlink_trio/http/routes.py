@@ -23,6 +23,7 @@ from zlink_trio.hosting.metrics import Counter
 from zlink_trio.hosting.signatures import name_of
 from zlink_trio.http.binding import Bind, compile_binding
 from zlink_trio.http.context import JSON_LINE, HttpContext, context_of
+from zlink_trio.http.inputs import Inputs, is_required
 from zlink_trio.http.request import HttpRequest
 from zlink_trio.http.response import HttpResponse, header_line
 from zlink_trio.net.connection import Connection
@@ -59,6 +60,8 @@ class HttpRoute:
     handler: Any  # The class or function that was mapped.
     function: Callable[..., Any]  # That function, or the class's ``handle``.
     message_type: Any  # ``None`` if the handler takes no message.
+    message_is_optional: bool
+    parameters_type: Any  # A class whose fields are the parameters that the URL fills, or ``None``.
     reply_type: Any  # ``None`` if it returns no message, ``typing.Any`` if it does not say.
     may_return_none: bool
     may_return_response: bool
@@ -150,23 +153,20 @@ def compile_route(spec: RouteSpec, host: Host) -> tuple[Route, HttpRoute]:
         HttpRequest: lambda request: request,
         HttpContext: lambda request: context_of(request, route),
     }
-    handler = host.invoker.node_handler(spec.handler, given)
+    inputs = Inputs(spec.method, names, host.codecs)
+    handler = host.invoker.node_handler(spec.handler, given, inputs.choose)
+    message = inputs.message
     route: Route = Route(host.codecs, handler.invoke)
     route.method, route.template = spec.method, spec.path
     route.name, route.names = handler.name, names
     reply, arms = _reply_of(handler)
     raw = HttpRequest in handler.takes
-    if raw and handler.message_type is UNDECLARED and reply not in (None, Any):
+    if raw and not (message or inputs.parameters_type) and reply not in (None, Any):
         raise ConfigurationError(
             f"{handler.name} takes only the raw request but returns {name_of(reply)}; return a "
             "zl.HttpResponse, or take a message too"
         )
-    if spec.method == "GET" and handler.message_type in (str, int, float, bool):
-        raise ConfigurationError(
-            f"{handler.name} takes a bare {name_of(handler.message_type)}, which would be the body "
-            "of a GET; take an attrs class or a dataclass, whose fields the path and query fill"
-        )
-    route.bind = compile_binding(handler, names, host.codecs, free=raw or spec.builtin)
+    route.bind = compile_binding(handler.name, inputs, free=raw or spec.builtin)
     if reply not in (None, Any, bytes):
         route.encode = _blaming_us(host.codecs.json(reply).encode)
         route.plain_reply = typing.get_origin(reply) or reply
@@ -177,7 +177,9 @@ def compile_route(spec: RouteSpec, host: Host) -> tuple[Route, HttpRoute]:
         handler.name,
         spec.handler,
         handler.function,
-        None if handler.message_type is UNDECLARED else handler.message_type,
+        message and message.type,
+        message is not None and not is_required(message),
+        inputs.parameters_type,
         reply,
         types.NoneType in arms,
         HttpResponse in arms,
