@@ -1,5 +1,6 @@
 import contextlib
 import datetime as dt
+import gc
 import gzip
 import ssl
 import tracemalloc
@@ -17,7 +18,7 @@ from tests.support.hosts import free_port, make_app, until
 from zlink_trio.contracts.origin import Origin, current_origin
 from zlink_trio.http_client import HttpClient, HttpStatusError
 
-DROP, STALL = object(), object()
+DROP, STALL, TUNNEL = object(), object(), object()
 
 
 @attrs.frozen
@@ -50,18 +51,37 @@ class Scripted:
     def __init__(self, answers):
         self.answers = list(answers) or [answer()]
         self.seen = []
-        self.connections = 0
+        self.connections = self.ended = 0
 
     async def talk(self, stream):
         self.connections += 1
         with contextlib.suppress(trio.BrokenResourceError):
             while await self._receive(stream):
+                if isinstance(stream, trio.SSLStream):
+                    self.peer = stream.getpeercert()
                 reply = self.answers.pop(0) if len(self.answers) > 1 else self.answers[0]
                 if reply is DROP:
                     return
                 if reply is STALL:
                     await trio.sleep_forever()
+                if reply is TUNNEL:
+                    return await self._tunnel(stream)
                 await stream.send_all(reply)
+        self.ended += 1
+
+    async def _tunnel(self, near):
+        async def carry(source, sink):
+            with contextlib.suppress(trio.BrokenResourceError):
+                async for data in source:
+                    await sink.send_all(data)
+            both.cancel_scope.cancel()
+
+        port = int(self.seen[-1].target.removeprefix("127.0.0.1:"))
+        async with await trio.open_tcp_stream("127.0.0.1", port) as far:
+            await near.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            async with trio.open_nursery() as both:
+                both.start_soon(carry, near, far)
+                both.start_soon(carry, far, near)
 
     async def _receive(self, stream):
         parser, body = h11.Connection(h11.SERVER), b""
@@ -154,6 +174,7 @@ async def test_a_reply_must_fit_its_type(serve):
     [
         ("rooms", {}),
         ("/a\nb", {}),
+        ("/a#b", {"query": {"c": 1}}),
         ("/{id}", {}),
         ("/{id}", {"params": {"id": ".."}}),
         ("/", {"headers": {"a": "b\r\nc: d"}}),
@@ -167,6 +188,12 @@ async def test_misuse_is_refused_before_sending(serve, path, options):
         with pytest.raises(zl.ProtocolError):
             await client.post(path, **options)
     assert server.connections == 0
+
+
+async def test_a_body_must_have_the_length_that_its_header_states(serve):
+    async with client_of(await serve()) as client:
+        with pytest.raises(zl.ProtocolError, match="malformed"):
+            await client.post("/", content=b"", headers={"Content-Length": "1"})
 
 
 async def test_only_idempotent_methods_are_retried(serve):
@@ -196,9 +223,10 @@ async def test_one_deadline_covers_all_attempts_and_the_body(serve, reply):
 
 async def test_waiting_calls_are_bounded(serve):
     server = await serve(STALL, answer())
-    async with client_of(server, max_connections=1, max_waiting=0) as client:
+    async with client_of(server, max_connections=1, max_waiting=2) as client:
         async with trio.open_nursery() as calls:
-            calls.start_soon(client.get, "/")
+            for _ in range(3):
+                calls.start_soon(client.get, "/")
             await until(lambda: server.seen)
             with pytest.raises(zl.CapacityExceeded):
                 await client.get("/")
@@ -237,8 +265,9 @@ async def test_a_reply_that_does_not_inflate(serve, encoding, body):
 
 async def test_the_size_limit_counts_inflated_bytes_and_bounds_memory(serve):
     bomb = answer(gzip.compress(bytes(30_000_000)), content_encoding="gzip")
-    server = await serve(answer(TEXT), bomb)
+    server = await serve(answer(TEXT[:1000]), answer(TEXT[:1001]), bomb)
     async with client_of(server, max_response_bytes=1000) as client:
+        assert (await client.get("/")).body == TEXT[:1000]
         with pytest.raises(zl.CapacityExceeded):
             await client.get("/")
         tracemalloc.start()
@@ -278,6 +307,15 @@ async def test_no_credential_crosses_to_another_origin(serve):
     assert set(crossed.headers) == {"host", "accept", "accept-encoding", "user-agent"}
 
 
+async def test_the_oldest_cookie_goes_when_there_are_too_many(serve):
+    server = await serve(*(answer(set_cookie=f"c{n}=1; Path=/") for n in range(129)))
+    async with client_of(server, cookies=True) as client:
+        for _ in range(130):
+            await client.get("/")
+    for seen, first in zip(server.seen[-2:], (0, 1), strict=True):
+        assert set(seen.headers["cookie"].split("; ")) == {f"c{first + n}=1" for n in range(128)}
+
+
 async def test_redirects_and_cookies_are_off_by_default_and_bounded(serve):
     server = await serve(answer(b"", 302, location="/", set_cookie="a=1"))
     async with client_of(server) as client:
@@ -291,20 +329,111 @@ async def test_redirects_and_cookies_are_off_by_default_and_bounded(serve):
     assert len(server.seen) == 5
 
 
-async def test_tls_is_verified_and_never_left(serve):
-    authority, plain = trustme.CA(), await serve()
+AUTHORITY = trustme.CA()
+
+
+@pytest.fixture
+def ca_file():
+    with AUTHORITY.cert_pem.tempfile() as path:
+        yield path
+
+
+def certified(name="127.0.0.1"):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    server = await serve(answer(), answer(b"", 302, location=plain.url), tls=context)
+    AUTHORITY.issue_cert(name).configure_cert(context)
+    return context
+
+
+async def test_tls_is_verified_and_never_left(serve, ca_file):
+    plain = await serve()
+    server = await serve(answer(), answer(b"", 302, location=plain.url), tls=certified())
     async with client_of(server) as client:
         with pytest.raises(zl.Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
             await client.get("/")
-    with authority.cert_pem.tempfile() as ca_file:
-        async with client_of(server, ca_file=ca_file, redirects=1) as client:
-            assert await client.get("/", reply=Room) == Room("a")
-            with pytest.raises(zl.ProtocolError, match="leaves HTTPS"):
-                await client.get("/")
+    async with client_of(server, ca_file=ca_file, redirects=1) as client:
+        assert await client.get("/", reply=Room) == Room("a")
+        with pytest.raises(zl.ProtocolError, match="leaves HTTPS"):
+            await client.get("/")
     assert plain.connections == 0
+
+
+async def test_a_client_certificate_is_shown_only_to_its_own_origin(serve, ca_file, tmp_path):
+    def files(authority):
+        issued, pair = authority.issue_cert("shop.test"), (tmp_path / "cert", tmp_path / "key")
+        issued.cert_chain_pems[0].write_to_path(pair[0])
+        issued.private_key_pem.write_to_path(pair[1])
+        return pair
+
+    demanding = certified()
+    demanding.verify_mode = ssl.CERT_REQUIRED
+    AUTHORITY.configure_trust(demanding)
+    other = await serve(tls=demanding)
+    server = await serve(answer(), answer(b"", 307, location=other.url), tls=demanding)
+    for certificate in (None, files(trustme.CA())):
+        async with client_of(server, ca_file=ca_file, certificate=certificate) as client:
+            with pytest.raises(zl.Unavailable):
+                await client.get("/")
+    assert not server.seen
+    own = files(AUTHORITY)
+    async with client_of(server, ca_file=ca_file, certificate=own, redirects=1) as client:
+        assert await client.get("/", reply=Room) == Room("a")
+        with pytest.raises(zl.ProtocolError, match="shown the client certificate"):
+            await client.get("/")
+    assert (server.peer["subjectAltName"], other.connections) == ((("DNS", "shop.test"),), 0)
+    with pytest.raises(zl.ConfigurationError, match="the key belongs to another certificate"):
+        client_of(server, certificate=(ca_file, own[1]))
+
+
+async def test_https_passes_a_proxy_unread_and_neither_sees_the_others_secret(serve, ca_file):
+    server, proxy = await serve(tls=certified()), await serve(answer(b"", 407), TUNNEL)
+    url = proxy.url.replace("//", "//u:p@")
+    async with client_of(server, ca_file=ca_file, proxy=url, bearer="t") as client:
+        with pytest.raises(zl.Unavailable, match="407") as caught:
+            await client.post("/")
+        assert caught.value.is_retriable
+        for _ in range(2):
+            assert await client.post("/", Open("x")) == Room("a")
+    _, connect = proxy.seen
+    assert (connect.method, f"https://{connect.target}") == ("CONNECT", server.url)
+    assert connect.headers["proxy-authorization"] == "Basic dTpw"
+    assert "authorization" not in connect.headers
+    assert server.seen[0].headers["authorization"] == "Bearer t"
+    assert "proxy-authorization" not in server.seen[0].headers
+
+
+async def test_a_failed_handshake_behind_a_proxy_costs_no_place_in_the_pool(serve, ca_file):
+    server, proxy = await serve(tls=certified("other.test")), await serve(TUNNEL)
+    options = {"ca_file": ca_file, "proxy": proxy.url, "max_connections": 1, "timeout": 10}
+    async with client_of(server, **options) as client:
+        for _ in range(2):
+            with pytest.raises(zl.Unavailable, match="mismatch"):
+                await client.get("/")
+
+
+async def test_connections_that_a_burst_left_behind_are_closed(serve, monkeypatch):
+    server = await serve()
+    async with client_of(server) as client:
+        async with client.stream("GET", "/") as first:
+            await client.get("/")
+            await first.read()
+        assert (server.connections, server.ended) == (2, 0)
+        monkeypatch.setattr("zlink_trio.http_client.pool._IDLE_SECONDS", 0)
+        await client.get("/")
+        await until(lambda: server.ended)
+
+
+async def test_a_call_that_waits_while_its_client_closes_opens_nothing(serve):
+    async def call(error):
+        with pytest.raises(error):
+            await client.get("/")
+
+    server = await serve(STALL)
+    async with trio.open_nursery() as calls, client_of(server, max_connections=1) as client:
+        calls.start_soon(call, zl.Unavailable)
+        await until(lambda: server.seen)
+        calls.start_soon(call, zl.InvalidOperation)
+        await trio.testing.wait_all_tasks_blocked()
+    assert server.connections == 1
 
 
 async def test_a_proxy_is_used_only_when_given(serve, monkeypatch):
@@ -399,15 +528,18 @@ async def test_a_handlers_call_continues_its_trace(serve, sdk):
     assert (span != parent) == sdk  # With no span of ours on record, the caller stays the parent.
 
 
-@pytest.mark.parametrize("crowd", [1, 3])
-async def test_calls_cancelled_on_any_pass_of_the_loop_leave_the_pool_usable(serve, crowd):
-    server = await serve(answer(connection="close"), answer(), answer(connection="close"), answer())
-    async with HttpClient(server.url, timeout=10, max_connections=2) as client:
-        for passes in range(60):
+@pytest.mark.parametrize("way", ["plain", "tls", "tunnel"])
+async def test_calls_cancelled_on_any_pass_of_the_loop_leave_the_pool_usable(serve, ca_file, way):
+    server = await serve(answer(connection="close"), tls=way != "plain" and certified())
+    proxy = (await serve(TUNNEL)).url if way == "tunnel" else None
+    options = {"timeout": 10, "max_connections": 1, "ca_file": ca_file, "proxy": proxy}
+    async with client_of(server, **options) as client:
+        for passes in range(80):
             async with trio.open_nursery() as nursery:
-                for _ in range(crowd):
+                for _ in range(2):
                     nursery.start_soon(client.get, "/")
                 for _ in range(passes):
                     await trio.lowlevel.checkpoint()
                 nursery.cancel_scope.cancel()
         assert await client.get("/", reply=Room) == Room("a")
+    gc.collect()  # A socket that was left open warns now.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import os
+import functools
 import ssl
 from collections.abc import Mapping
 from typing import Any, Protocol, Self, TypeVar, Unpack, overload
@@ -14,19 +14,15 @@ import trio
 
 from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.base import JSON
-from zlink_trio.contracts import (
-    ConfigurationError,
-    InvalidOperation,
-    ProtocolError,
-    Request,
-)
+from zlink_trio.contracts import ConfigurationError, ProtocolError, Request
 from zlink_trio.contracts.messages import UNDECLARED, reply_type
 from zlink_trio.http_client.exchange import Exchange
+from zlink_trio.http_client.pool import Pool
 from zlink_trio.http_client.replies import Call, Download, HttpReply, HttpStatusError
 from zlink_trio.http_client.requests import CallOptions, RequestBuilder, checked_headers
+from zlink_trio.net.tls import FilePath, load_certificate, trust
 
 T = TypeVar("T")
-File = str | os.PathLike[str]
 
 
 class Verb(Protocol):
@@ -97,8 +93,8 @@ class HttpClient:
         max_response_bytes: int = 16 * 1024 * 1024,
         max_connections: int = 100,
         max_waiting: int = 10_000,
-        ca_file: File | None = None,
-        certificate: tuple[File, File] | None = None,
+        ca_file: FilePath | None = None,
+        certificate: tuple[FilePath, FilePath] | None = None,
         proxy: str | None = None,
         codecs: Codecs | None = None,
     ) -> None:
@@ -125,16 +121,15 @@ class HttpClient:
         self._timeout = timeout
         self._codecs = codecs or Codecs()
         self._builder = RequestBuilder(self._url, defaults, self._codecs)
-        self._is_open = False
-        transport = httpx.AsyncHTTPTransport(
+        transport = functools.partial(
+            httpx.AsyncHTTPTransport,
             verify=_tls(ca_file, certificate, with_roots=url.scheme == "https" or redirects > 0),
-            limits=httpx.Limits(max_connections=max_connections),
+            limits=httpx.Limits(max_connections=1),
             proxy=_parse_url("proxy", proxy, ("http",)) if proxy else None,
         )
+        self._pool = Pool(transport, max_connections, max_waiting)
         self._exchange = Exchange(
-            transport=transport,
-            slots=trio.Semaphore(max_connections),
-            max_waiting=max_waiting,
+            pool=self._pool,
             max_response_bytes=max_response_bytes,
             retries=retries,
             redirects=redirects,
@@ -143,13 +138,11 @@ class HttpClient:
         )
 
     async def __aenter__(self) -> Self:
-        self._is_open = True
+        self._pool.is_open = True
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._is_open = False
-        with trio.move_on_after(1, shield=True):
-            await self._exchange.transport.aclose()
+        await self._pool.aclose()
 
     async def send(
         self, method: str, path: str, message: Any = None, **options: Unpack[CallOptions]
@@ -166,10 +159,7 @@ class HttpClient:
     def _begin(
         self, method: str, path: str, message: Any, options: CallOptions
     ) -> tuple[httpx.Request, Call]:
-        if not self._is_open:
-            raise InvalidOperation(
-                "the HTTP client is not open: use it in `async with`, or register its factory"
-            )
+        self._pool.check_open()
         request = self._builder.build(method, path, message, options)
         # Without the query or the values of placeholders, which may be secrets.
         label = f"{request.method} {self._url.netloc.decode()} {path.partition('?')[0]!r}"
@@ -224,18 +214,17 @@ def _authorization(
 
 
 def _tls(
-    ca_file: File | None, certificate: tuple[File, File] | None, *, with_roots: bool
+    ca_file: FilePath | None, certificate: tuple[FilePath, FilePath] | None, *, with_roots: bool
 ) -> ssl.SSLContext:
     # Loading the system's roots is slow, and a plain HTTP client never needs them.
     context = (
         ssl.create_default_context() if with_roots else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     )
-    files: object = ca_file
     try:
         if ca_file:
-            context.load_verify_locations(ca_file)
-        if files := certificate:
-            context.load_cert_chain(*certificate, password="")
-    except OSError as error:
-        raise ConfigurationError(f"HttpClient: cannot load {files}: {error}") from error
+            trust(context, ca_file)
+        if certificate:
+            load_certificate(context, *certificate)
+    except ConfigurationError as error:
+        raise ConfigurationError(f"HttpClient: {error}") from error
     return context

@@ -10,8 +10,9 @@ import attrs
 import httpx
 import trio
 
-from zlink_trio.contracts import CapacityExceeded, ProtocolError, Unavailable
+from zlink_trio.contracts import ProtocolError, Unavailable
 from zlink_trio.contracts.origin import current_origin
+from zlink_trio.http_client.pool import Line, Pool
 from zlink_trio.http_client.replies import Call, Download, HttpReply
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE", "TRACE"})
@@ -28,9 +29,7 @@ def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
 
 @attrs.define(kw_only=True)
 class Exchange:
-    transport: httpx.AsyncHTTPTransport
-    slots: trio.Semaphore
-    max_waiting: int
+    pool: Pool
     max_response_bytes: int
     retries: int
     redirects: int
@@ -58,15 +57,11 @@ class Exchange:
         origin = current_origin.get()
         if origin is not None and origin.gated:
             await origin.commit()
-        # Calls queue here because httpx's pool scans all its waiters at every change.
-        if not self.slots.value and self.slots.statistics().tasks_waiting >= self.max_waiting:
-            raise call.error(CapacityExceeded, "too many HTTP calls are waiting for a connection")
-        with call.step():
-            await self.slots.acquire()
-        try:
+        async with self.pool.borrow(call) as line:
             home = _origin(request.url)
             for _ in range(self.redirects + 1):
-                response = await self._send(request, call, at_home=_origin(request.url) == home)
+                cookies = self.cookies if _origin(request.url) == home else None
+                response = await _send(line, request, call, cookies)
                 download = Download(response, call, self.max_response_bytes)
                 async with contextlib.aclosing(download):
                     moved = response.status_code in _REDIRECTS and "location" in response.headers
@@ -74,30 +69,7 @@ class Exchange:
                         yield download
                         return
                 request = self._redirected(request, response, call)
-            raise call.error(
-                ProtocolError, f"an HTTP call was redirected over {self.redirects} times"
-            )
-        finally:
-            self.slots.release()
-
-    async def _send(self, request: httpx.Request, call: Call, *, at_home: bool) -> httpx.Response:
-        cookies = self.cookies if at_home else None
-        if cookies is not None:
-            request = _copy(request, request.url, request.headers)
-            cookies.set_cookie_header(request)
-        earlier, call.may_have_run = call.may_have_run, True
-        with call.step():
-            try:
-                response = await self.transport.handle_async_request(request)
-            except (httpx.ConnectError, httpx.ProxyError):
-                call.may_have_run = earlier
-                raise
-        response.request = request
-        if cookies is not None:
-            cookies.extract_cookies(response)
-            for cookie in list(cookies.jar)[:-_MAX_COOKIES]:
-                cookies.jar.clear(cookie.domain, cookie.path, cookie.name)
-        return response
+        raise call.error(ProtocolError, f"an HTTP call was redirected over {self.redirects} times")
 
     def _redirected(
         self, request: httpx.Request, response: httpx.Response, call: Call
@@ -128,6 +100,27 @@ class Exchange:
         if to_get:
             return httpx.Request("GET", url, headers=headers)
         return _copy(request, url, headers)
+
+
+async def _send(
+    line: Line, request: httpx.Request, call: Call, cookies: httpx.Cookies | None
+) -> httpx.Response:
+    if cookies is not None:
+        request = _copy(request, request.url, request.headers)
+        cookies.set_cookie_header(request)
+    earlier, call.may_have_run = call.may_have_run, True
+    with call.step():
+        try:
+            response = await line.send(request)
+        except (httpx.ConnectError, httpx.ProxyError):
+            call.may_have_run = earlier
+            raise
+    response.request = request
+    if cookies is not None:
+        cookies.extract_cookies(response)
+        for cookie in list(cookies.jar)[:-_MAX_COOKIES]:
+            cookies.jar.clear(cookie.domain, cookie.path, cookie.name)
+    return response
 
 
 def _copy(request: httpx.Request, url: httpx.URL, headers: httpx.Headers) -> httpx.Request:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Self, TypeVar
 
 import attrs
+import h11
 import httpx
 import trio
 
@@ -68,7 +69,7 @@ class Call:
         try:
             with trio.move_on_at(self.deadline) as scope:
                 yield
-        except httpx.LocalProtocolError as error:
+        except (httpx.LocalProtocolError, h11.LocalProtocolError) as error:
             raise self.error(ProtocolError, "an HTTP request is malformed") from error
         except httpx.TransportError as error:
             raise self.error(Unavailable, "an HTTP call failed on the network", error) from error

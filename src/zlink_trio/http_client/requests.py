@@ -103,6 +103,8 @@ class RequestBuilder:
     def _url(self, path: str, options: CallOptions) -> str:
         if not path.startswith("/"):
             raise ProtocolError("the path must start with '/'; the client has the base URL")
+        if "#" in path:
+            raise ProtocolError("what follows a '#' would not be sent; write %23, or use params=")
         params = options.get("params", {})
 
         def fill(placeholder: re.Match[str]) -> str:

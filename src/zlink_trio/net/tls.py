@@ -60,11 +60,18 @@ def server_context(
     if certificate is None or key is None:
         missing = "certificate_file" if certificate is None else "private_key_file"
         raise ConfigurationError(f"TLS needs a certificate and its key; set {missing}")
-    _check_readable("certificate", certificate)
-    _check_readable("private key", key)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.set_alpn_protocols(["http/1.1"])
+    load_certificate(context, certificate, key, password)
+    return context
+
+
+def load_certificate(
+    context: ssl.SSLContext, certificate: FilePath, key: FilePath, password: str = ""
+) -> None:
+    _check_readable("certificate", certificate)
+    _check_readable("private key", key)
     try:
         # Without a password, even an empty one, OpenSSL would ask for it on the terminal.
         context.load_cert_chain(certificate, key, password)
@@ -78,7 +85,6 @@ def server_context(
             f"cannot use the certificate {os.fspath(certificate)!r} with the key "
             f"{os.fspath(key)!r}: {cause}"
         ) from error
-    return context
 
 
 def client_context(ca_file: FilePath | None = None) -> ssl.SSLContext:
@@ -86,12 +92,16 @@ def client_context(ca_file: FilePath | None = None) -> ssl.SSLContext:
     context = ssl.create_default_context()
     context.options |= ssl.OP_NO_RENEGOTIATION
     if ca_file is not None:
-        _check_readable("CA", ca_file)
-        try:
-            context.load_verify_locations(ca_file)
-        except ssl.SSLError as error:
-            raise ConfigurationError(f"{os.fspath(ca_file)!r} holds no PEM certificate") from error
+        trust(context, ca_file)
     return context
+
+
+def trust(context: ssl.SSLContext, ca_file: FilePath) -> None:
+    _check_readable("CA", ca_file)
+    try:
+        context.load_verify_locations(ca_file)
+    except ssl.SSLError as error:
+        raise ConfigurationError(f"{os.fspath(ca_file)!r} holds no PEM certificate") from error
 
 
 def _check_readable(what: str, path: FilePath) -> None:
