@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import trio
 
-from zlink_trio.contracts import ConfigurationError, DeadlineExceeded
+from zlink_trio.contracts import ConfigurationError, DeadlineExceeded, FrameworkError
 from zlink_trio.contracts.errors import sole_cause
 from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.hosting.container import Provider
@@ -26,12 +26,14 @@ log = logging.getLogger("zlink.http")
 
 # How long the hooks that are left may take, once the request's own time has run out.
 _GRACE_SECONDS = 5.0
+_MEANT = (FrameworkError, HttpError)
 
 
 def fail(context: HttpContext, error: Exception, culprit: str) -> None:
     """Turn the response into the one that ``error`` calls for. Surprises are logged."""
     cause: Any = sole_cause(error)
-    context._fail(cause, cause if isinstance(cause, HttpError) else failure_of(cause, log, culprit))
+    meant = isinstance(cause, _MEANT)
+    context._fail(cause, cause if meant else failure_of(cause, log, culprit))
 
 
 def time_out(context: HttpContext, seconds: float) -> None:

@@ -23,6 +23,7 @@ _STATUS_LINES = {
     status: f"HTTP/1.1 {status} {PHRASES.get(status, '')}\r\n".encode()
     for status in range(200, 600)
 }
+_ID_LINE = b"X-Correlation-Id: %b\r\n"
 _FRAMING = frozenset({"connection", "content-length", "transfer-encoding"})
 
 
@@ -45,20 +46,23 @@ class DateLine:
 
 def render(context: HttpContext, date: bytes, connection: bytes) -> bytes:
     """The application's headers win over ours, except those that frame the message."""
-    status, body = context._status, context._body or b""
+    status, request = context._status, context.request
     own = context.response_headers._lines
-    parts = [_STATUS_LINES[status], connection]
-    if status in (204, 304):
-        body = b""
-    else:
-        if "content-type" not in own:
-            parts.append(context._type_line)
-        parts.append(b"Content-Length: %d\r\n" % len(body))
-    if "x-correlation-id" not in own:
-        parts.append(b"X-Correlation-Id: %b\r\n" % context.request.correlation_id.encode())
-    if "date" not in own:
-        parts.append(date)
-    if own:
-        parts += [line for name, line in own.items() if name not in _FRAMING]
-    parts += (b"\r\n", b"" if context.request.method == "HEAD" else body)
+    if not _FRAMING.isdisjoint(own):
+        own = {name: line for name, line in own.items() if name not in _FRAMING}
+    body = type_line = length_line = b""
+    if status != 204 and status != 304:
+        body, type_line = context._body or b"", context._type_line
+        length_line = b"Content-Length: %d\r\n" % len(body)
+    parts = (
+        _STATUS_LINES[status],
+        connection,
+        b"" if "content-type" in own else type_line,
+        length_line,
+        b"" if "x-correlation-id" in own else _ID_LINE % request.correlation_id.encode(),
+        b"" if "date" in own else date,
+        *own.values(),
+        b"\r\n",
+        b"" if request.method == "HEAD" else body,
+    )
     return b"".join(parts)

@@ -45,7 +45,7 @@ class HttpServer:
         self._capacity = Capacity(builder._limits.max_connections, self._make_room)
         self._backlogs = Backlogs(builder._limits.max_unsent_bytes)
         self._sessions: set[Session] = set()
-        self._lingering = 0
+        self._lingering: set[Session] = set()
         self._progress = trio.lowlevel.ParkingLot()
 
     def prepare(self) -> None:
@@ -139,16 +139,19 @@ class HttpServer:
             if connection.unsent:
                 await connection.drained()
         finally:
-            self._sessions.remove(session)
-            self._progress.unpark_all()
+            self._leave(self._sessions, session)
         if session.upgrade is not None:
             await self._hand_over(session, *session.upgrade)
-            return
-        self._lingering += 1
-        try:
-            await connection.aclose()
-        finally:
-            self._lingering -= 1
+        elif connection.linger:
+            self._lingering.add(session)
+            try:
+                await connection.aclose()
+            finally:
+                self._leave(self._lingering, session)
+
+    def _leave(self, group: set[Session], session: Session) -> None:
+        group.remove(session)
+        if self._site.draining:
             self._progress.unpark_all()
 
     async def _hand_over(

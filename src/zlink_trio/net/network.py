@@ -57,6 +57,12 @@ class Network(Protocol):
         """Make the present waits on ``sock`` raise ``trio.ClosedResourceError``."""
 
 
+class _Listening(socket.socket):
+    # ``accept`` reads both for each client, and making enums of them costs more than its own work.
+    family: Any = socket.SocketType.family
+    type: Any = socket.SocketType.type
+
+
 class SocketNetwork:
     wait_readable = staticmethod(trio.lowlevel.wait_readable)
     wait_writable = staticmethod(trio.lowlevel.wait_writable)
@@ -80,7 +86,7 @@ class SocketNetwork:
                         raise
                     absent = error
                     continue
-                opened.enter_context(sock)
+                sock = opened.enter_context(_Listening(fileno=sock.detach()))
                 sock.setblocking(False)
                 port = sock.getsockname()[1]
                 acceptors.append(sock)

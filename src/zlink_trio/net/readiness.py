@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import select
 import sys
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from typing import Any, TypeVar
 
 import outcome
 import trio
 from trio.lowlevel import Abort, Task, checkpoint, current_task, reschedule, wait_task_rescheduled
 
 from zlink_trio.net.network import Network, Socket
+
+T = TypeVar("T")
 
 
 class Readiness:
@@ -51,6 +53,20 @@ class Readiness:
 if sys.platform == "linux":
     _EVENTS = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET
 
+    class _Woken(outcome.Outcome[None]):
+        """An ``outcome.Value(None)`` that can be used again. Making one is a third of a wake-up."""
+
+        def unwrap(self) -> None:
+            return None
+
+        def send(self, gen: Generator[T, None, object]) -> T:
+            return gen.send(None)
+
+        async def asend(self, agen: AsyncGenerator[T, None]) -> T:
+            return await agen.asend(None)
+
+    _WOKEN = _Woken()
+
     class _Edge(Readiness):
         __slots__ = ("_poller", "_registered", "waiter")
 
@@ -76,7 +92,7 @@ if sys.platform == "linux":
 
         def interrupt(self) -> None:
             if self.waiter is not None:
-                reschedule(self.waiter)
+                reschedule(self.waiter, _WOKEN)
                 self.waiter = None
 
         def forget(self) -> None:
@@ -122,7 +138,7 @@ if sys.platform == "linux":
                             if edge.waiter is None:
                                 continue
                             if edge.shortcut is None:
-                                reschedule(edge.waiter)
+                                reschedule(edge.waiter, _WOKEN)
                                 edge.waiter = None
                             else:
                                 edge.stand_in(edge.waiter, edge.shortcut)
