@@ -131,13 +131,13 @@ async def test_clients_cannot_take_the_descriptors_that_the_host_needs(make_node
 
 
 async def test_a_node_recovers_when_strangers_have_taken_every_descriptor(make_node):
-    node = make_node(prefix=["prlimit", "--nofile=150"])
+    node = make_node(prefix=["prlimit", "--nofile=110"])
     await node.start()
     fresh = await node.vitals()
     async with Crowd() as crowd:
         port = next(zeromq_ports(node))
         for _ in range(120):
             await crowd.join(port, GREETING + READY)
-        await until(lambda: descriptors(node) >= 148)
+        await until(lambda: descriptors(node) >= 108)
         await back_to(node, fresh)
         await assert_serves_and_stops(node)

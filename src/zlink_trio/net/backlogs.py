@@ -27,8 +27,9 @@ class Backlogs:
         self.total += size - sizes.get(connection, 0)
         sizes[connection] = size
         while self.total > self.limit and len(sizes) > 1:
-            reason = f"over {self.limit} bytes were waiting for slow peers"
-            next(iter(sizes)).abort(OSError(errno.ENOBUFS, reason))
+            slowest = next(iter(sizes))
+            self.release(slowest)
+            slowest.abort(OSError(errno.ENOBUFS, f"slow peers held over {self.limit} bytes"))
 
     def release(self, connection: Connection) -> None:
         self.total -= self._sizes.pop(connection, 0)
