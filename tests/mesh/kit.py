@@ -14,6 +14,7 @@ import trio
 
 import zlink_trio as zl
 from tests.support.hosts import make_app, until
+from zlink_trio import testing
 
 
 @attrs.frozen
@@ -69,6 +70,9 @@ def tune(**settings):
     return configure
 
 
+NO_PROBES = tune(probe_interval=60, peer_timeout=120)
+
+
 def store(url, lease=15.0):
     return lambda options: options.add_location_store(url, lease=lease, poll_interval=0.1)
 
@@ -101,13 +105,17 @@ class Node:
 
     def __init__(self, name, *configurers):
         self.desk = Desk(name)
+        self._configurers = configurers
+        self.app = make_app(self.configure)
 
-        def basics(options):
-            options.services().add_singleton(self.desk)
-            options.handlers().group("desk").add(work).add(note)
+    def configure(self, options):
+        options.services().add_singleton(self.desk)
+        options.handlers().group("desk").add(work).add(note)
+        for configure in self._configurers:
+            configure(options)
 
-        self.app = make_app(basics, *configurers)
-        self.get = self.app.get
+    def get(self, service):
+        return self.app.get(service)
 
     async def start_and_stop(self):
         async with self.app.running():
@@ -158,6 +166,38 @@ async def cluster():
         for node in nodes:
             node.desk.release.set()
         finished.set()
+
+
+@contextlib.asynccontextmanager
+async def pair_in_memory(*configurers, handlers=(), setup=None):
+    """Gives the network, a caller and a server, for virtual time. ``place`` is each one's there."""
+    async with testing.cluster(lambda options: None, 0, store=zl.MemoryStore(), setup=setup) as net:
+        client = Node("c", caller(node_id="c"), *configurers)
+        server = Node("s", member(node_id="s", handlers=handlers), *configurers)
+        for node in client, server:
+            node.place = await net.add_node(node.configure)
+            node.app = node.place.app
+        yield net, client, server
+        server.desk.release.set()
+
+
+class Meters:
+    """``meters.attach`` is a host's set-up, and ``meters(name, **labels)`` reads a total."""
+
+    def __init__(self):
+        from opentelemetry.sdk.metrics import MeterProvider, export  # Spawned servers need none.
+
+        self._reader = export.InMemoryMetricReader()
+        self._provider = MeterProvider([self._reader], shutdown_on_exit=False)
+
+    def attach(self, app):
+        app.metrics().use_meter_provider(self._provider)
+
+    def __call__(self, name, **labels):
+        (scope,) = self._reader.get_metrics_data().resource_metrics[0].scope_metrics
+        metric = next(one for one in scope.metrics if one.name == f"zlink.{name}")
+        points = [p for p in metric.data.data_points if labels.items() <= p.attributes.items()]
+        return sum(p.count if hasattr(p, "count") else p.value for p in points)
 
 
 class Proxy:

@@ -11,7 +11,7 @@ import trio
 import zmq
 
 import zlink_trio as zl
-from tests.mesh.kit import Node, Note, Proxy, Work, caller, member, port_of, spawn, tune
+from tests.mesh.kit import NO_PROBES, Node, Note, Proxy, Work, caller, member, port_of, spawn, tune
 from tests.support.hosts import free_port, until
 from zlink_trio.mesh import curve, wire
 
@@ -57,11 +57,21 @@ async def test_manual_peers_change_while_the_host_runs(start):
         peers.connect("localhost")
 
 
+async def test_a_disconnect_loses_nothing_that_was_sent(start, caplog):
+    server = await start("s", member())
+    client = await start("c", caller(server))
+    for number in range(300):
+        await client.tell(Note(number, padding="x" * 50_000))
+    client.get(zl.ChannelRuntimeOptions).mesh_peers("m").disconnect(server.endpoint)
+    await until(lambda: not server.mesh.peers and len(server.desk.started) == 300)
+    assert "one-way" not in caplog.text
+
+
 async def test_a_killed_server_fails_its_request_once_and_nothing_is_replayed(start, processes):
     victim = await spawn(processes, "victim", "--id", "a")
     survivor = await start("survivor", member(node_id="b"))
     # No probe is due during the test, so the loss must show through the closed connection.
-    client = await start("c", caller(victim, survivor), tune(probe_interval=60, peer_timeout=120))
+    client = await start("c", caller(victim, survivor), NO_PROBES)
     await client.sees_servers(2)
 
     async def kill():
@@ -95,9 +105,9 @@ async def test_what_came_before_a_close_is_still_read(start):
 
 
 async def test_the_accepting_side_also_sees_a_close_at_once(start, nursery):
-    server = await start("s", member(), tune(probe_interval=60, peer_timeout=120))
+    server = await start("s", member(), NO_PROBES)
     proxy = await nursery.start(Proxy(server.endpoint).run)
-    await start("c", caller(proxy), tune(probe_interval=60, peer_timeout=120))
+    await start("c", caller(proxy), NO_PROBES)
     await until(lambda: server.ready_peers)
     proxy.mute_up = True
     proxy.cut()

@@ -6,10 +6,11 @@ import pytest
 import trio
 
 import zlink_trio as zl
-from tests.mesh.kit import Proxy, member, tune
+from tests.mesh.kit import NO_PROBES, Proxy, member, tune
 from tests.support.hosts import until
 from zlink_trio.mesh import peer as peers
 from zlink_trio.mesh.waiter import Waiter
+from zlink_trio.mesh.wire import BATCH_BYTES, HEAD_ROOM
 
 OP = 120  # One that Spots and actors leave free.
 
@@ -53,7 +54,7 @@ async def test_posts_facts_and_requests_arrive_in_order(linked):
 
 
 async def test_a_request_always_ends_once(linked):
-    a, peer, b, proxy = await linked(tune(max_message_bytes=1000))
+    a, peer, b, proxy = await linked(tune(max_message_bytes=1000), NO_PROBES)
     kept = []
     b.serve(OP, kept.append)
     b.serve(OP + 1, lambda inbound: 1 / 0)
@@ -77,6 +78,18 @@ async def test_a_request_always_ends_once(linked):
         peer.post(OP, b"", b"")
     assert caught.value.is_retriable
     assert await until(lambda: a.peers.get("b")) is not peer
+
+
+async def test_head_and_body_may_pass_the_size_limit_by_the_head_room(linked):
+    a, peer, b, _ = await linked(tune(max_message_bytes=1000))
+    b.serve(OP, lambda inbound: inbound.reply(inbound.body, inbound.head))
+    b.serve(OP + 1, lambda inbound: None)
+    most = bytes(1000 + HEAD_ROOM - len(b"head"))
+    peer.post(OP + 1, b"", bytes(BATCH_BYTES - 100))
+    peer.post(OP + 1, most + b"head", b"")
+    assert await ask(a, peer, most) == (most, b"head")
+    with pytest.raises(zl.CapacityExceeded):
+        await ask(a, peer, most + b"!")
 
 
 async def test_a_goodbye_says_which_requests_were_never_read(linked):
@@ -111,6 +124,8 @@ async def test_the_objects_lane_is_a_gate_with_a_hard_limit_behind_it(linked, mo
     peer.post(OP, b"", bytes(2**20))
     with pytest.raises(zl.DeadlineExceeded):
         await peer.wait_writable(trio.current_time() + 0.01)
+    await trio.sleep(0.01)
+    assert peer.ready
     peer.post(OP, b"", bytes(2**22))
     with pytest.raises(zl.Unavailable, match="too far behind"):
         await peer.wait_writable(inf)

@@ -4,11 +4,9 @@ import logging
 
 import pytest
 import trio
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import zlink_trio as zl
-from tests.mesh.kit import Note, Work, caller, member, tune
+from tests.mesh.kit import Meters, Note, Work, caller, member, tune
 from tests.support.hosts import until
 
 
@@ -49,20 +47,9 @@ async def test_a_slow_observer_gets_the_newest_snapshot(start):
 
 
 async def test_calls_are_measured(start):
-    reader = InMemoryMetricReader()
-    provider = MeterProvider([reader], shutdown_on_exit=False)
-
-    def measured(name, **labels):
-        (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
-        metric = next(one for one in scope.metrics if one.name == f"zlink.{name}")
-        points = [p for p in metric.data.data_points if labels.items() <= p.attributes.items()]
-        return sum(p.count if hasattr(p, "count") else p.value for p in points)
-
-    def metered(app):
-        app.metrics().use_meter_provider(provider)
-
+    measured = Meters()
     other = await start("other", caller())
-    node = await start("s", member(peers=[other]), tune(credit_messages=2), setup=metered)
+    node = await start("s", member(peers=[other]), tune(credit_messages=2), setup=measured.attach)
     await until(lambda: node.ready_peers)
     await node.ask()
     await node.tell("nobody takes text")

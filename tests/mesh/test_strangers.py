@@ -10,13 +10,12 @@ import time
 import pytest
 import trio
 
-from tests.mesh.kit import Work, caller, member, port_of, spawn, tune
+from tests.mesh.kit import NO_PROBES, Work, caller, member, port_of, spawn, tune
 from tests.support.hosts import until
 from zlink_trio.mesh.strangers import MOST_BYTES, MOST_STRANGERS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and uses 127/8")
 
-PATIENT = tune(peer_timeout=120)
 CURVE_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01CURVE".ljust(55, b"\0")
 LARGE_COMMAND = b"\x06" + (16 << 20).to_bytes(8)
 
@@ -49,7 +48,7 @@ def descriptors(pid="self"):
 
 
 async def test_one_stranger_too_many_ends_the_oldest_of_the_largest_crowd(start, visit, caplog):
-    server = await start("s", member(secret="s"), PATIENT)
+    server = await start("s", member(secret="s"), NO_PROBES)
     lone = visit(server, host=2)
     crowd = [visit(server) for _ in range(MOST_STRANGERS - 1)]
     await trio.sleep(0.2)
@@ -61,7 +60,7 @@ async def test_one_stranger_too_many_ends_the_oldest_of_the_largest_crowd(start,
 
 
 async def test_a_stranger_may_send_only_so_much(start, visit):
-    server = await start("s", member(secret="s"), PATIENT)
+    server = await start("s", member(secret="s"), NO_PROBES)
     sock = visit(server)
     with trio.socket.from_stdlib_socket(sock.dup()) as copy:
         stream = trio.SocketStream(copy)
@@ -81,12 +80,12 @@ async def test_a_stranger_may_stay_only_so_long(start, visit):
 
 async def test_links_last_and_are_made_while_a_crowd_keeps_coming(start, processes, visit):
     server = await spawn(processes, "s", "--secret", "s", "--peer-timeout", 120)
-    early = await start("early", caller(server, secret="s"), PATIENT)
+    early = await start("early", caller(server, secret="s"), NO_PROBES)
     await early.sees_servers(1)
     before, late = descriptors(server.pid), []
 
     async def join():
-        late.append(await start("late", caller(server, secret="s"), PATIENT))
+        late.append(await start("late", caller(server, secret="s"), NO_PROBES))
 
     async with trio.open_nursery() as nursery:
         for number in range(600):
@@ -100,7 +99,7 @@ async def test_links_last_and_are_made_while_a_crowd_keeps_coming(start, process
 
 @pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 4096, reason="needs 3,000")
 async def test_a_blocked_loop_stops_the_accepting_too(start, visit):
-    server = await start("s", member(), PATIENT)
+    server = await start("s", member(), NO_PROBES)
     before = descriptors()
     crowd = [visit(server) for _ in range(1400)]
     time.sleep(0.2)
@@ -110,7 +109,7 @@ async def test_a_blocked_loop_stops_the_accepting_too(start, visit):
 
 @pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 4096, reason="needs 3,000")
 async def test_a_host_stops_though_a_crowd_has_blocked_libzmq(start, visit):
-    server = await start("s", member(), PATIENT)
+    server = await start("s", member(), NO_PROBES)
     for _ in range(1400):
         visit(server)
     assert not (await server.app.stop()).forced

@@ -77,7 +77,10 @@ MISTAKES = {
     "the request timeout must be seconds above 0": lambda o: mesh(o).set_request_timeout(0),
     "send_timeout must be seconds above 0": tune(send_timeout=-1),
     "credit_bytes must be 1 to": tune(credit_bytes=0),
-    "at least twice probe_interval": tune(probe_interval=5),
+    "max_message_bytes must be 1 to 2**30": tune(max_message_bytes=2**30 + 1),
+    "at least twice probe_interval": tune(probe_interval=2.51),
+    "not -1": lambda o: server(o).set_weight(-1),
+    "must be 1-64 of": lambda o: mesh(o).set_routing_id_prefix("a" * 65),
 }
 
 
@@ -85,6 +88,18 @@ MISTAKES = {
 async def test_a_mistake_is_named(expected):
     with pytest.raises(zl.ConfigurationError, match=re.escape(expected)):
         await Node("n", MISTAKES[expected]).start_and_stop()
+
+
+async def test_each_setting_is_allowed_at_its_limit():
+    def at_the_limits(options):
+        longest = options.add_route_mesh("m" * 255).set_routing_id("é" * 127 + "x")
+        longest.channel("c" * 255).server().set_weight(10_000)
+        mesh(options).set_routing_id_prefix("a" * 64).channel("c").server().set_weight(0)
+
+    sizes = {"max_message_bytes": 2**30, "credit_messages": 2**30, "credit_bytes": 1}
+    node = Node("n", at_the_limits, tune(probe_interval=2.5, **sizes))
+    async with node.app.running():
+        assert node.mesh.node_id.startswith("a" * 64 + "-")
 
 
 async def test_all_mistakes_are_reported_together():

@@ -129,7 +129,7 @@ class Dialers:
             dialer.scope.cancel()
             peer = self._node.peers.get(dialer.node_id or "")
             if peer is not None and all(other.node_id != peer.node_id for other in self):
-                peer.link.end(Ending.STOPPED, "the link is no longer wanted")
+                peer.link.say_goodbye(Ending.STOPPED, "the link is no longer wanted")
             self.changed()
 
     def link_ended(self) -> None:

@@ -23,6 +23,7 @@ from zlink_trio.mesh.context import DispatchKind
 from zlink_trio.mesh.handlers import UnknownPacket
 from zlink_trio.mesh.handling import Call, Owed
 from zlink_trio.mesh.intake import Intake
+from zlink_trio.mesh.meters import dropped
 from zlink_trio.mesh.node import MeshNode, Role
 from zlink_trio.mesh.peer import Inbound
 from zlink_trio.mesh.table import Entry, HandlerTable
@@ -60,7 +61,7 @@ class Dispatcher:
         intake = self.intake
         local = inbound.peer is self.node.local
         if intake.runner.closed or (inbound.is_request and not intake.open and not local):
-            route.refuse(inbound, "shutdown", ShuttingDown("the server is stopping"))
+            route.refuse_late(inbound)
         elif route.error is not None:
             route.refuse(inbound, "decode_error", route.error)
         elif not route.targets:
@@ -123,6 +124,14 @@ class Route:
         if reason == "decode_error" or not inbound.is_request:
             self._log(f"{self.packet!r} was refused: {str(error)!r}")
 
+    def refuse_late(self, inbound: Inbound) -> None:
+        self.refuse(inbound, "shutdown", ShuttingDown("the server is stopping"))
+
+    def cut_short(self) -> None:
+        """Note a one-way message whose handler the stop has cancelled. No caller will."""
+        self._count("shutdown", answered=False)
+        self._log(f"the stop came before {self.packet!r} had been handled")
+
     def refuse_unknown(self, inbound: Inbound) -> None:
         action = self.dispatcher.intake.unknown[self.kind]
         text = f"no handler takes {self.packet!r}"
@@ -158,14 +167,8 @@ class Route:
     def _count(self, reason: str, *, answered: bool) -> None:
         self._trace(reason, answered=answered)
         if not answered:
-            self.dispatcher.telemetry.counter(
-                "mesh_node.messages.dropped",
-                "{message}",
-                mesh_name=self.dispatcher.node.name,
-                surface=self.surface,
-                message_kind=self.kind.value,
-                reason=reason,
-            ).value += 1
+            telemetry, mesh = self.dispatcher.telemetry, self.dispatcher.node.name
+            dropped(telemetry, mesh, self.surface, self.kind.value, reason).value += 1
 
 
 class Target:

@@ -13,6 +13,7 @@ from zlink_trio.mesh import wire
 from zlink_trio.mesh.calls import Sender
 from zlink_trio.mesh.context import MetadataPolicy
 from zlink_trio.mesh.intake import Intake
+from zlink_trio.mesh.meters import dropped
 from zlink_trio.mesh.node import MeshNode
 from zlink_trio.mesh.peer import Peer, too_large
 
@@ -41,13 +42,8 @@ class Publisher(Sender):
     def __init__(self, node: MeshNode, intake: Intake, policy: MetadataPolicy) -> None:
         super().__init__(node, node.name, intake, policy)
         self._subscribers: dict[Peer, _Subscriber] = {}
-        self._dropped = self._telemetry.counter(
-            "mesh_node.messages.dropped",
-            "{message}",
-            mesh_name=node.name,
-            surface="classic_fanout",
-            message_kind="publish",
-            reason="backpressure",
+        self._dropped = dropped(
+            self._telemetry, node.name, "classic_fanout", "publish", "backpressure"
         )
         self.dropped = 0
         node.watch_peers(self.track)

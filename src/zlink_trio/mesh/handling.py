@@ -104,6 +104,10 @@ class Call:
                 self._reply(result)
         except Exception as error:
             failure = self._fail(error)
+        except BaseException:
+            if not inbound.is_request:
+                target.route.cut_short()
+            raise
         finally:
             if span is not None:
                 span.end(failure)
@@ -116,6 +120,9 @@ class Call:
             intake.unfinished -= self._awaited
             if not intake.open:
                 intake.finished.set()
+
+    def abandon(self) -> None:
+        self.target.route.refuse_late(self.inbound)
 
     def _reply(self, result: Any) -> None:
         target, inbound = self.target, self.inbound

@@ -13,7 +13,7 @@ from zlink_trio.mesh.node import MeshNode
 from zlink_trio.mesh.runner import Runner
 from zlink_trio.mesh.wakeup import Wakeup
 
-_NOTICE_SECONDS = 2.0
+_LAST_SHARE = 0.9  # Of the time to stop, by which peers must have read our last messages.
 _LEAVING = (HostState.RELOCATING, HostState.RELOCATED, HostState.DRAINING)
 
 
@@ -41,18 +41,19 @@ class Intake:
         await self.runner.run(task_status)
 
     async def drain(self) -> None:
-        """Refuse new work only once all that peers had sent is in, so that none of it is lost."""
-        now = trio.current_time()
-        deadline = now + min(_NOTICE_SECONDS, (self.host.lifecycle.deadline - now) / 2)
-        async with trio.open_nursery() as nursery:
-            for node in self.nodes:
-                node.announce("closed", True)
-                nursery.start_soon(node.wait_for_peers_to_read, deadline)
-        self._take_local_sends()
+        """Refuse new work only once all that peers had sent is in, so that none of it is lost.
+
+        A peer is waited for as long as its link lasts and there is time.
+        """
+        lifecycle = self.host.lifecycle
+        for node in self.nodes:
+            node.announce("closed", True)
+        await self._wait_for_peers_to_read((trio.current_time() + lifecycle.deadline) / 2)
         self.open = False
-        while self.unfinished:
-            await self.finished.wait()
-            self._take_local_sends()
+        await self._finish_work()
+        if any(peer.link.tally.unconfirmed for node in self.nodes for peer in node.peers.values()):
+            await self._wait_for_peers_to_read(lifecycle.time_at(_LAST_SHARE))
+            await self._finish_work()
 
     def add_gauges(self) -> None:
         def queued() -> int:
@@ -66,6 +67,17 @@ class Intake:
         gauge("host.inbound.pending_payload", "By", queued, state="queued")
         gauge("host.inbound.pending_payload", "By", lambda: self.active_bytes, state="active")
         gauge("host.completion.pending_sends", "{request}", waiting)
+
+    async def _wait_for_peers_to_read(self, deadline: float) -> None:
+        async with trio.open_nursery() as nursery:
+            for node in self.nodes:
+                nursery.start_soon(node.wait_for_peers_to_read, deadline)
+        self._take_local_sends()
+
+    async def _finish_work(self) -> None:
+        while self.unfinished:
+            await self.finished.wait()
+            self._take_local_sends()
 
     def _take_local_sends(self) -> None:
         for node in self.nodes:

@@ -9,18 +9,22 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from math import inf
 from typing import TYPE_CHECKING
 
 import trio
 
 from zlink_trio.mesh import wire
 from zlink_trio.mesh.peer import Peer
+from zlink_trio.mesh.tally import Receipt, Tally
 from zlink_trio.mesh.transport import Connection
+from zlink_trio.mesh.waiter import ReplyTo
 from zlink_trio.mesh.wire import (
     BATCH_BYTES,
     BATCH_FRAMES,
     BODY_FOLLOWS,
     HEADER_BYTES,
+    MESSAGE_OPS,
     Hello,
     WireError,
     frames,
@@ -55,6 +59,7 @@ class Link:
         self.reason = ""
         self.settled = trio.Event()  # Ready, or ended.
         self.ended = trio.Event()
+        self.tally = Tally()
         self.last_written = 0  # Request ids, which rise by one.
         self._last_sent = 0
         self._last_read = 0
@@ -83,6 +88,8 @@ class Link:
             self.flush()
 
     def _append(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
+        if not number and op in MESSAGE_OPS:
+            self.tally.written += 1
         head_size, body_size = len(head), len(body)
         if body_size >= BATCH_BYTES:
             self._outbox += (pack_header(op + BODY_FOLLOWS, number, seconds, head_size, 0), head)
@@ -102,8 +109,10 @@ class Link:
                 last_sent, self._last_sent = self._last_sent, self.last_written
                 if not self.connection.send(batch):
                     self._last_sent = last_sent
-                elif last_body:
+                    return
+                if last_body:
                     self.connection.send(last_body)
+                self.tally.sent = self.tally.written
 
     def doom(self, reason: str) -> None:
         """End the link in the next loop pass: the caller cannot take the callbacks now."""
@@ -131,9 +140,11 @@ class Link:
                 if op >= BODY_FOLLOWS:
                     self._begun = op - BODY_FOLLOWS, number, seconds, head
                 elif op == wire.BYE:
-                    self._on_goodbye(number, head)
+                    self._on_goodbye(number, head, body)
                 elif self.ending is None:
-                    if number > self._last_read and op >= wire.CHANNEL:
+                    if not number:
+                        self.tally.read += op in MESSAGE_OPS
+                    elif op >= wire.CHANNEL:
                         self._last_read = number
                     self._on_frame(op, number, seconds, head, body)
         except WireError as error:
@@ -154,9 +165,14 @@ class Link:
         settings = self.node.settings
         if self._missed_probes * settings.probe_interval >= settings.peer_timeout:
             self.end(Ending.LOST, f"nothing was heard for {settings.peer_timeout:g} s")
-        elif self.peer is not None:
-            self.write(wire.PING, 0, 0.0, b"", b"")
+        else:
+            self.ping()
         self._missed_probes += 1
+
+    def ping(self, waiter: ReplyTo | None = None) -> None:
+        """Its answer shows that the peer has read all that was written before."""
+        if self.peer is not None and self.ending is None:
+            self.peer.write_request(wire.PING, b"", b"", inf, Receipt(self.tally, waiter))
 
     def end(self, ending: Ending, reason: str) -> None:
         """Say goodbye after all that was written, and close."""
@@ -167,19 +183,25 @@ class Link:
             self.node.forget(self)
 
     def say_goodbye(self, ending: Ending, reason: str, *, last_run: int | None = None) -> None:
-        """Stop using the link. Our requests after ``last_run`` surely did not run."""
+        """Stop using the link, which ends when the peer answers or falls silent.
+
+        Our requests after ``last_run`` surely did not run.
+        """
         if self.ending is not None:
             return
         self.flush()
         self.ending, self.reason = ending, reason
-        record = wire.dump(ending, reason)
-        self.connection.send(pack_header(wire.BYE, self._last_read, 0.0, len(record), 0) + record)
+        head, body = wire.dump(ending, reason), wire.dump(self.tally.read)
+        header = pack_header(wire.BYE, self._last_read, 0.0, len(head), len(body))
+        self.connection.send(header + head + body)
         self.settled.set()
         if self.peer is not None:
             self.peer.lose(reason, self._last_sent if last_run is None else last_run)
 
-    def _on_goodbye(self, last_read: int, record: bytes) -> None:
-        code, reason = wire.load(record, str, str)
+    def _on_goodbye(self, last_read: int, head: bytes, body: bytes) -> None:
+        code, reason = wire.load(head, str, str)
+        if body:
+            self.tally.settle(*wire.load(body, int))
         ending = Ending(code) if code in tuple(Ending) else Ending.LOST
         self.say_goodbye(ending, f"the other side said {reason!r}", last_run=last_read)
         self.end(ending, reason)

@@ -1,9 +1,15 @@
-"""The instruments of the requests that one surface makes on one mesh."""
+"""The instruments of the messages that one surface sends or takes on one mesh."""
 
 from __future__ import annotations
 
 from zlink_trio.contracts import DeadlineExceeded
+from zlink_trio.hosting.metrics import Counter
 from zlink_trio.hosting.telemetry import Telemetry
+
+
+def dropped(telemetry: Telemetry, mesh: str, surface: str, kind: str, reason: str) -> Counter:
+    labels = {"mesh_name": mesh, "surface": surface, "message_kind": kind, "reason": reason}
+    return telemetry.counter("mesh_node.messages.dropped", "{message}", **labels)
 
 
 class RequestMeters:

@@ -10,7 +10,6 @@ import contextlib
 import enum
 import logging
 from collections.abc import Callable
-from math import inf
 from typing import Any
 
 import attrs
@@ -23,6 +22,7 @@ from zlink_trio.mesh import wire
 from zlink_trio.mesh.complaints import Complaints
 from zlink_trio.mesh.dialers import Dialers
 from zlink_trio.mesh.link import Ending, Link
+from zlink_trio.mesh.meters import dropped
 from zlink_trio.mesh.peer import Inbound, Peer
 from zlink_trio.mesh.settings import Listener, MessagingOptions
 from zlink_trio.mesh.transport import Connection, Socket, SocketSettings, Transport
@@ -92,6 +92,7 @@ class MeshNode:
         self.weights: dict[str, int] = {}
         self.called_channels: set[str] = set()
         self.dialers = Dialers(self, locations)
+        self._telemetry = host.telemetry
         self._locations = locations
         self._store_id = ""
         self._transport = transport
@@ -155,7 +156,7 @@ class MeshNode:
         waiters = []
         for peer in list(self.peers.values()):
             waiters.append(Waiter(self.alarms, deadline))
-            peer.write_request(wire.PING, b"", b"", inf, waiters[-1])
+            peer.link.ping(waiters[-1])
         for waiter in waiters:
             with contextlib.suppress(FrameworkError):
                 await waiter.wait()
@@ -293,6 +294,20 @@ class MeshNode:
             self.complaints.say(link.reason, logging.ERROR)
         elif link.ending is Ending.REFUSED:
             self.complaints.say(f"a link was refused: {link.reason}")
+        if link.peer not in (None, self.local):
+            self._report_losses(link)
+
+    def _report_losses(self, link: Link) -> None:
+        assert link.peer is not None
+        lost, doubtful = link.tally.losses()
+        if lost or doubtful:
+            kind = "publish" if self.plan.role is Role.PUBLISHER else "send"
+            for reason, count in ("link_ended", lost), ("unconfirmed", doubtful):
+                dropped(self._telemetry, self.name, "link", kind, reason).value += count
+            log.warning(
+                "%s: one-way messages to %r: %d lost, and %d that may be, because %s",
+                *(self.label, link.peer.node_id, lost, doubtful, link.reason),
+            )
 
     def no_receiver(self, op: int) -> FrameworkError:
         return NotConfigured(

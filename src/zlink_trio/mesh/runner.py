@@ -28,6 +28,9 @@ class Job(Protocol):
     async def run(self) -> None:
         """Do the work. It raises only to be cancelled."""
 
+    def abandon(self) -> None:
+        """The runner has closed, and will never start this job."""
+
 
 class Runner:
     def __init__(self, now: Callable[[], float]) -> None:
@@ -53,6 +56,8 @@ class Runner:
                 await trio.sleep_forever()
             finally:
                 self.closed = True
+                while self.queue:
+                    self.queue.popleft().abandon()
 
     def _wake(self) -> None:
         self._waking += 1

@@ -23,6 +23,8 @@ REPLY: Final = 6
 ERROR: Final = 7
 CHANNEL: Final = 16
 FIRST_OBJECT_OP: Final = 64
+MESSAGE_OPS: Final = frozenset((CHANNEL, FIRST_OBJECT_OP))
+"""The ops that carry users' messages. Both sides count those that are one-way."""
 BODY_FOLLOWS: Final = 128
 """Added to the op of a batch's last frame when its body is the next message, to save copying it."""
 
