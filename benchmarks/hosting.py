@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -36,11 +37,14 @@ def starting(mode: str, run: Run) -> Sample:
 
 
 def idling(mode: str, run: Run) -> Sample:
-    with serving(mode) as (process, _):
+    """A probe comes each second. With none, a host may use no time at all to divide by."""
+    with serving(mode) as (process, url):
         time.sleep(0.3)
-        before = process.cpu_seconds()
-        time.sleep(run.seconds)
-        return Sample(run.seconds / (process.cpu_seconds() - before), memory=process.rss())
+        before, probes = process.cpu_seconds(), math.ceil(run.seconds)
+        for _ in range(probes):
+            urllib.request.urlopen(url).close()
+            time.sleep(1)
+        return Sample(probes / (process.cpu_seconds() - before), memory=process.rss())
 
 
 def requesting(mode: str, run: Run) -> Sample:
@@ -65,7 +69,7 @@ ROWS = [
     ),
     *(
         Row(
-            f"idle, {name}",
+            f"idle but for a probe a second, {name}",
             partial(idling, mode),
             [Peer(FASTAPI, partial(idling, "fastapi"))],
             unit="s/CPU-s",
