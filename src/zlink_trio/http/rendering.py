@@ -15,9 +15,9 @@ CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 PLAIN_REPLY = (
     b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n"
-    b"X-Correlation-Id: %b\r\n%b\r\n%b"
+    b"X-Correlation-Id: %b\r\n%b%b\r\n%b"
 )
-"""The usual reply. It takes the length, the correlation id, the date's line and the body."""
+"""The usual reply: its length, correlation id, ``Date`` and ``Connection`` lines, and body."""
 
 _STATUS_LINES = {
     status: f"HTTP/1.1 {status} {PHRASES.get(status, '')}\r\n".encode()

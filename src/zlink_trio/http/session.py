@@ -148,12 +148,15 @@ class Session(Alarm):
                     type(result) is route.plain_reply
                     and request._context is None
                     and request.method != "HEAD"
-                    and not (reader.persistence or site.draining or span)
+                    and not (site.draining or span)
                 ):
                     body = route.encode(result)
                     tag, size = request.correlation_id.encode(), len(body)
-                    self.connection.send(PLAIN_REPLY % (size, tag, site.date.at(began), body))
+                    date, persistence = site.date.at(began), reader.persistence
+                    self.connection.send(PLAIN_REPLY % (size, tag, date, persistence, body))
                     observer.count(request, route, 200, size, began)
+                    if persistence is CLOSE:
+                        self._close(read_to_the_end=True)
                     return
                 context_of(request, route)._settle(result)
         except Exception as error:
@@ -190,13 +193,17 @@ class Session(Alarm):
         site, connection, request = self._site, self.connection, context.request
         persistence = self._reader.persistence
         own = context.response_headers._lines.get("connection")
-        if persistence is CLOSE and not close:
-            # A client that asked for this, and was read to the end, has nothing more on its way.
-            connection.linger = bool(self._reader.buffer)
-        elif close or site.draining or (own and b"close" in own.lower()):
+        if close or site.draining or (own and b"close" in own.lower()):
             persistence = CLOSE
         connection.send(render(context, site.date.at(began), persistence))
         size = 0 if request.method == "HEAD" else len(context._body or b"")
         site.observer.count(request, context._route, context._status, size, began)
         if persistence is CLOSE:
-            connection.close()
+            self._close(read_to_the_end=not close)
+
+    def _close(self, *, read_to_the_end: bool) -> None:
+        # A client that asked for this, and was read to the end, has nothing more on its way.
+        reader = self._reader
+        done = read_to_the_end and reader.persistence is CLOSE and not reader.buffer
+        self.connection.linger = not done
+        self.connection.close()

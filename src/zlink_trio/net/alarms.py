@@ -15,7 +15,7 @@ import trio
 
 log = logging.getLogger("zlink.net")
 
-_SLOTS_PER_SECOND = 100
+_SLOTS_PER_SECOND = 100.0  # Slots are floats too, because mixed arithmetic is several times slower.
 _RINGS_PER_PASS = 512
 
 
@@ -32,7 +32,7 @@ class Alarm:
     def set(self, deadline: float) -> None:
         """Move the deadline. Assigning to ``deadline`` does the same if it moves no earlier."""
         self.deadline = deadline
-        if deadline * _SLOTS_PER_SECOND + 1 < self._slot:
+        if deadline * _SLOTS_PER_SECOND + 1.0 < self._slot:
             self._alarms._file(self)
 
     def clear(self) -> None:
@@ -58,8 +58,7 @@ class Alarms:
     def _file(self, alarm: Alarm) -> None:
         if alarm._slot != inf:
             self._slots[alarm._slot].pop(alarm, None)
-        deadline = alarm.deadline
-        slot = alarm._slot = int(deadline * _SLOTS_PER_SECOND) + 1 if deadline > 0 else 1
+        slot = alarm._slot = max(alarm.deadline, 0.0) * _SLOTS_PER_SECOND // 1.0 + 1.0
         try:
             self._slots[slot][alarm] = None
         except KeyError:
