@@ -69,7 +69,10 @@ class Transient(Provider):
         self.scoped_through = next((a.scoped_through for a in arguments if a.scoped_through), "")
 
     def get(self, scope: Any) -> Any:
-        return self._call(*[argument.get(scope) for argument in self._arguments])
+        values = []
+        for argument in self._arguments:  # A comprehension would be a call of its own.
+            values.append(argument.get(scope))
+        return self._call(*values)
 
     async def build(self, scope: Any) -> Any:
         values = [a.get(scope) if a.immediate else await a.build(scope) for a in self._arguments]
