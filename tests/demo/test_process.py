@@ -13,7 +13,7 @@ WITHOUT_EXTRAS = """
     import sys
 
     for extra in (
-        "coredis google httptools httpx msgpack prometheus_client "
+        "hiredis google httptools httpx msgpack prometheus_client "
         "opentelemetry.sdk opentelemetry.exporter"
     ).split():
         sys.modules[extra] = None

@@ -9,14 +9,13 @@ from zlink_trio.wire.websocket import (
     WebSocketReader,
     binary_message,
     close_frame,
-    masked,
     pong_frame,
 )
 
 payloads = st.builds(
     lambda seed, size: (seed * size)[:size],
     st.binary(min_size=1, max_size=7),
-    st.sampled_from([0, 1, 5, 125, 126, 399, 401, 65535, 65536]),
+    st.sampled_from([0, 1, 5, 125, 126, 257, 65535, 65536]),
 )
 steps = st.lists(
     st.tuples(st.sampled_from(["fragment", "final", "ping", "pong"]), payloads), max_size=8
@@ -49,11 +48,15 @@ def test_it_reads_what_wsproto_writes_at_any_split(steps, cuts, from_server):
         assert (pings, reader.close_code) == (sent_pings, 0)
 
 
-@given(payloads, st.none() | st.binary(min_size=4, max_size=4))
+@given(payloads, st.just(b"") | st.binary(min_size=4, max_size=4))
 def test_wsproto_reads_what_it_writes(payload, mask):
-    frames = [binary_message(payload), pong_frame(payload[:125]), close_frame(1001)]
-    reader = FrameProtocol(client=mask is None, extensions=[])
-    reader.receive_bytes(b"".join(masked(frame, mask) if mask else frame for frame in frames))
+    frames = [
+        binary_message(payload, mask),
+        pong_frame(payload[:125], mask),
+        close_frame(1001, mask),
+    ]
+    reader = FrameProtocol(client=not mask, extensions=[])
+    reader.receive_bytes(b"".join(frames))
     assert [(frame.opcode, frame.payload) for frame in reader.received_frames()] == [
         (Opcode.BINARY, payload),
         (Opcode.PONG, payload[:125]),
@@ -72,7 +75,7 @@ def test_wsproto_reads_what_it_writes(payload, mask):
         (client_frame(0x02) + client_frame(0x82), 1002),  # A message inside another.
         (client_frame(0x09), 1002),  # A fragmented ping.
         (b"\x89\xfe\x00\x7e", 1002),  # A long ping.
-        (b"\x82\xfe\x00\x05" + bytes(4), 1002),  # Not the shortest length.
+        (b"\x82\xfe\x00\x05" + bytes(9), 1002),  # Not the shortest length.
         (b"\x82\xff\x80" + bytes(11), 1002),  # The length's top bit.
         (client_frame(0x88, b"\x03"), 1002),
         (client_frame(0x88, (1005).to_bytes(2)), 1002),

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import h11
 import trio
-from wsproto.utilities import generate_accept_token, generate_nonce
+from websockets.utils import accept_key, generate_key
 
 from zlink_trio.connector.settings import Settings
 from zlink_trio.contracts import ConfigurationError, DeadlineExceeded, Rejected, Unavailable
@@ -15,6 +15,8 @@ from zlink_trio.net.connection import Connection, dial
 from zlink_trio.net.endpoints import format_address, parse_endpoint
 from zlink_trio.net.pump import Pump
 from zlink_trio.net.tls import client_context
+
+_SUBPROTOCOL = b"sec-websocket-protocol"
 
 
 class Dialer:
@@ -55,8 +57,9 @@ class Dialer:
         raise DeadlineExceeded(f"cannot connect to {self._where} within {timeout:g} s")
 
     async def _upgrade(self, connection: Connection) -> None:
-        http, nonce = h11.Connection(h11.CLIENT), generate_nonce()
-        connection.send(http.send(self._request(nonce)) + http.send(h11.EndOfMessage()))
+        http, nonce = h11.Connection(h11.CLIENT), generate_key()
+        request = self._request(nonce)
+        connection.send(http.send(request) + http.send(h11.EndOfMessage()))
         while (answer := http.next_event()) is h11.NEED_DATA:
             if not (data := await connection.receive()):
                 raise connection.error or ConnectionError("it closed during the handshake")
@@ -66,16 +69,18 @@ class Dialer:
             raise Rejected(f"{self._where} refused the connection with HTTP {answer.status_code}")
         if answer.status_code != 101:
             raise ConnectionError(f"it answered HTTP {answer.status_code}")
-        headers = dict(answer.headers)
+        # RFC 6455, section 4.1.
         if (
-            headers.get(b"upgrade", b"").lower() != b"websocket"
-            or headers.get(b"sec-websocket-accept") != generate_accept_token(nonce)
-            or b"sec-websocket-extensions" in headers
+            _listed(answer, b"upgrade") != {b"websocket"}
+            or b"upgrade" not in _listed(answer, b"connection")
+            or (b"sec-websocket-accept", accept_key(nonce).encode()) not in answer.headers
+            or _listed(answer, b"sec-websocket-extensions")
+            or _listed(answer, _SUBPROTOCOL) - _listed(request, _SUBPROTOCOL)
         ):
             raise ConnectionError("its answer is not the WebSocket handshake that was asked for")
         connection.unread(http.trailing_data[0])
 
-    def _request(self, nonce: bytes) -> h11.Request:
+    def _request(self, nonce: str) -> h11.Request:
         try:
             host = self._endpoint.host.encode("idna").decode()
             headers = {
@@ -84,7 +89,7 @@ class Dialer:
                 "connection": b"Upgrade",
                 "upgrade": b"websocket",
                 "sec-websocket-version": b"13",
-                "sec-websocket-key": nonce,
+                "sec-websocket-key": nonce.encode(),
             }
             target = quote(self._endpoint.path or "/", safe=string.punctuation)
             fields = [(name.encode(), value) for name, value in headers.items()]
@@ -92,3 +97,11 @@ class Dialer:
         except (h11.LocalProtocolError, UnicodeError):
             # h11's own message would quote the value, which may be a credential.
             raise ConfigurationError("a header has a character that HTTP forbids") from None
+
+
+def _listed(
+    head: h11.Request | h11.InformationalResponse | h11.Response, name: bytes
+) -> set[bytes]:
+    """The tokens of a header, in lower case."""
+    values = b",".join(value for field, value in head.headers if field == name)
+    return {token.strip() for token in values.lower().split(b",")} - {b""}

@@ -48,7 +48,7 @@ class Link:
 
     def write(self, frame: bytes) -> None:
         """Queue a frame for the end of this loop pass."""
-        self.connection.write(self._masked(ws.binary_message(frame)) if self._websocket else frame)
+        self.connection.write(ws.binary_message(frame, self._mask()) if self._websocket else frame)
 
     async def call(self, frame: bytes, name: str, sequence: int, deadline: float) -> Frame:
         """Send a request and wait for its answer. One that comes too late is dropped."""
@@ -56,7 +56,7 @@ class Link:
             self.write(frame)
         else:  # Nothing to share a system call with.
             send = self.connection.send
-            send(self._masked(ws.binary_message(frame)) if self._websocket else frame)
+            send(ws.binary_message(frame, self._mask()) if self._websocket else frame)
         call = self._calls[sequence] = _Call(self._alarms, self._calls, name, sequence)
         call.set(deadline)
         answer: Frame = await trio.lowlevel.wait_task_rescheduled(call.abandon)
@@ -89,7 +89,7 @@ class Link:
         self.connection.linger = leaving = self.ended.reason is CloseReason.ClientClose
         if self._websocket:
             code = self._websocket.close_code or ws.CloseCode.NORMAL
-            self.connection.write(self._masked(ws.close_frame(code)))
+            self.connection.write(ws.close_frame(code, self._mask()))
         with trio.move_on_after(self._settings.connect_timeout if leaving else 0):
             await self.connection.aclose()
 
@@ -148,17 +148,17 @@ class Link:
         notify(self._settings.on_error or _log_error, error)
 
     def _pong(self, payload: bytes) -> None:
-        self._answer(self.connection.write, self._masked(ws.pong_frame(payload)))
+        self._answer(self.connection.write, ws.pong_frame(payload, self._mask()))
 
     def _answer(self, write: Callable[[bytes], None], pong: bytes) -> None:
         # A server that pings without reading must not fill our memory with answers.
         if self.connection.unsent <= self._settings.max_unsent:
             write(pong)
 
-    def _masked(self, frame: bytes) -> bytes:
+    def _mask(self) -> bytes:
         masks = self._masks or os.urandom(4 * _MASKS_PER_DRAW)
         self._masks = masks[4:]
-        return ws.masked(frame, masks[:4])
+        return masks[:4]
 
     def _fail_calls(self, error: Callable[[], FrameworkError]) -> None:
         for call in list(self._calls.values()):

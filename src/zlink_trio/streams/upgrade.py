@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
-from wsproto.utilities import generate_accept_token
+from websockets.utils import accept_key
 
 from zlink_trio.contracts import ConfigurationError, FrameworkError, ProtocolError, Rejected
 from zlink_trio.http.errors import PHRASES, HttpError, describe_failure
@@ -81,7 +81,7 @@ def acceptance(request: HttpRequest, origins: Origins) -> bytes:
         b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
         b"Sec-WebSocket-Accept: %b\r\n%b\r\n"
     ) % (
-        generate_accept_token(key.encode()),
+        accept_key(key).encode(),
         b"".join(line for name, line in added.items() if not _OURS.fullmatch(name)),
     )
 

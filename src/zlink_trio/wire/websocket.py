@@ -4,7 +4,8 @@ STREAM reads binary messages as one byte stream, so payload is handed on as it a
 message is ever assembled: whatever length a frame claims, at most 138 bytes are held here.
 
 wsproto's parser takes several times as long over a small message, which is as much as all the
-rest of a request costs. The tests hold this one against it.
+rest of a request costs. The tests hold this one against it. Masking is that of ``websockets``,
+which does it in C.
 """
 
 from __future__ import annotations
@@ -14,13 +15,15 @@ import struct
 from collections.abc import Callable
 from typing import Final
 
+# ``frames`` has the C version where that is built; ``utils`` has only the Python one.
+from websockets.frames import apply_mask  # type: ignore[attr-defined]
+
 from zlink_trio.contracts import ProtocolError
 
 _CONTINUATION, _TEXT, _BINARY, _CLOSE, _PING, _PONG = 0x0, 0x1, 0x2, 0x8, 0x9, 0xA
 _FINAL: Final = 0x80
+_MASKED: Final = 0x80
 _MAX_CONTROL_BYTES: Final = 125
-_XOR_TABLES: Final = [bytes(byte ^ key for byte in range(256)) for key in range(256)]
-_LONG_PAYLOAD: Final = 400  # From here on, four table look-ups beat one big integer.
 
 _pack_short = struct.Struct("!BB").pack
 _pack_medium = struct.Struct("!BBH").pack
@@ -43,32 +46,28 @@ class WebSocketError(ProtocolError):
         self.code = code
 
 
-def binary_message(data: bytes) -> bytes:
-    return _frame(_FINAL | _BINARY, data)
+def binary_message(data: bytes, mask: bytes = b"") -> bytes:
+    """A client gives this and the other frames a ``mask`` of four unpredictable bytes."""
+    return _frame(_FINAL | _BINARY, data, mask)
 
 
-def pong_frame(data: bytes) -> bytes:
-    return _frame(_FINAL | _PONG, data)
+def pong_frame(data: bytes, mask: bytes = b"") -> bytes:
+    return _frame(_FINAL | _PONG, data, mask)
 
 
-def close_frame(code: int) -> bytes:
-    return _frame(_FINAL | _CLOSE, code.to_bytes(2))
+def close_frame(code: int, mask: bytes = b"") -> bytes:
+    return _frame(_FINAL | _CLOSE, code.to_bytes(2), mask)
 
 
-def masked(frame: bytes, mask: bytes) -> bytes:
-    """One of the frames above as a client sends it. ``mask`` is four unpredictable bytes."""
-    size = frame[1]
-    body = 2 if size < 126 else 4 if size == 126 else 10
-    return _pack_short(frame[0], 0x80 | size) + frame[2:body] + mask + _unmask(frame[body:], mask)
-
-
-def _frame(first: int, data: bytes) -> bytes:
-    size = len(data)
+def _frame(first: int, data: bytes, mask: bytes) -> bytes:
+    size, flag = len(data), _MASKED if mask else 0
     if size < 126:
-        return _pack_short(first, size) + data
-    if size < 65536:
-        return _pack_medium(first, 126, size) + data
-    return _pack_long(first, 127, size) + data
+        head = _pack_short(first, flag | size)
+    elif size < 65536:
+        head = _pack_medium(first, flag | 126, size)
+    else:
+        head = _pack_long(first, flag | 127, size)
+    return head + mask + apply_mask(data, mask) if mask else head + data
 
 
 class WebSocketReader:
@@ -83,54 +82,65 @@ class WebSocketReader:
         "_held",
         "_left",
         "_mask",
+        "_mask_flag",
         "_mask_size",
         "_on_ping",
         "close_code",
         "error",
+        "frames",
     )
 
     def __init__(self, on_ping: Callable[[bytes], None], *, from_server: bool = False) -> None:
-        self._mask_size = 0 if from_server else 4
+        self._mask_flag, self._mask_size = (0, 0) if from_server else (_MASKED, 4)
         self._on_ping = on_ping
         self._held = b""  # The start of a header, or of a control frame.
         self._left = 0  # Bytes of the present data frame that are still to come.
         self._mask = b""
         self._fragmented = False
+        self.frames = 0  # How many began in the last feed.
         self.close_code = 0
         self.error: WebSocketError | None = None
 
     def feed(self, data: bytes) -> bytes:
-        size = len(data) - 2 - self._mask_size
-        if (
-            0 <= size < 126
-            and data[0] == _FINAL | _BINARY
-            and data[1] == self._mask_size << 5 | size
-            and not (self._held or self._left or self._fragmented or self.close_code)
-        ):
-            # One small, whole message: by far the usual read.
-            return _unmask(data[6:], data[2:6]) if self._mask_size else data[2:]
         parts: list[bytes] = []
-        try:
-            self._read(self._held + data, parts)
-        except WebSocketError as error:
-            self.error, self.close_code = error, error.code
+        if self._held:
+            data, self._held = self._held + data, b""
+        at = self.frames = 0
+        have, flag, mask_size = len(data), self._mask_flag, self._mask_size
+        while at < have and not self.close_code:
+            if self._left:
+                at += self._take_payload(data[at : at + self._left], parts)
+                continue
+            self.frames += 1
+            if data[at] == _FINAL | _BINARY and have - at >= 4 and not self._fragmented:
+                # The usual frame, a whole message of under 64 KiB, is taken in one step.
+                start, size = at + 2 + mask_size, data[at + 1] ^ flag
+                usual = size < 126
+                if size == 126:
+                    start, size = start + 2, data[at + 2] << 8 | data[at + 3]
+                    usual = size >= 126
+                if usual and start + size <= have:
+                    at = start + size
+                    part = data[start:at]
+                    parts.append(apply_mask(part, data[start - 4 : start]) if flag else part)
+                    continue
+            try:
+                used = self._begin_frame(data, at)
+            except WebSocketError as error:
+                self.error, self.close_code = error, error.code
+                break
+            if not used:
+                self._held = data[at:]
+                break
+            at += used
         return b"".join(parts)
 
-    def _read(self, data: bytes, parts: list[bytes]) -> None:
-        at = 0
-        while at < len(data) and not self.close_code:
-            if self._left:
-                part = data[at : at + self._left]
-                parts.append(_unmask(part, self._mask) if self._mask else part)
-                turn = len(part) % 4
-                self._mask = self._mask[turn:] + self._mask[:turn]
-                self._left -= len(part)
-                at += len(part)
-            elif used := self._begin_frame(data, at):
-                at += used
-            else:
-                break
-        self._held = b"" if self.close_code else data[at:]
+    def _take_payload(self, part: bytes, parts: list[bytes]) -> int:
+        parts.append(apply_mask(part, self._mask) if self._mask else part)
+        turn = len(part) % 4
+        self._mask = self._mask[turn:] + self._mask[:turn]
+        self._left -= len(part)
+        return len(part)
 
     def _begin_frame(self, data: bytes, at: int) -> int:
         """Take a data frame's header or a whole control frame. Returns 0 if it is not all there."""
@@ -140,7 +150,7 @@ class WebSocketReader:
         final, opcode = bool(first & _FINAL), first & 0x0F
         if first & 0x70:
             raise WebSocketError("a WebSocket frame sets a reserved bit")
-        if data[at + 1] & 0x80 != self._mask_size << 5:
+        if data[at + 1] & _MASKED != self._mask_flag:
             raise WebSocketError("a client's WebSocket frames must be masked, and a server's not")
         head = 2 + self._mask_size
         if opcode in (_CLOSE, _PING, _PONG):
@@ -149,7 +159,7 @@ class WebSocketReader:
             if len(data) - at < head + size:
                 return 0
             payload, mask = data[at + head : at + head + size], data[at + 2 : at + head]
-            self._control(opcode, _unmask(payload, mask) if mask else payload)
+            self._control(opcode, apply_mask(payload, mask) if mask else payload)
             return head + size
         if opcode == _TEXT:
             raise WebSocketError("send binary messages, not text", CloseCode.UNSUPPORTED_DATA)
@@ -180,14 +190,3 @@ class WebSocketReader:
                 message = "a WebSocket close reason is not UTF-8"
                 raise WebSocketError(message, CloseCode.INVALID_TEXT) from None
             self.close_code = code
-
-
-def _unmask(data: bytes, mask: bytes) -> bytes:
-    size = len(data)
-    if size < _LONG_PAYLOAD:
-        key = (mask * (size // 4 + 1))[:size]
-        return (int.from_bytes(data) ^ int.from_bytes(key)).to_bytes(size)
-    plain = bytearray(data)
-    for lane, byte in enumerate(mask):
-        plain[lane::4] = plain[lane::4].translate(_XOR_TABLES[byte])
-    return bytes(plain)
