@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import re
 import subprocess
 import sys
 
 import attrs
 import pytest
 import trio
+from wsproto.utilities import generate_accept_token
 
 import zlink_trio as zl
 from tests.connector.scripted import push, start_scripted
@@ -54,6 +56,12 @@ async def have_said(client, *frames):
     await client.request(b"".join(frames), name="Say", reply=bytes)
 
 
+async def listening(nursery, respond):
+    serve = functools.partial(trio.serve_tcp, respond, 0, host="127.0.0.1")
+    [listener] = await nursery.start(serve)
+    return f"ws://127.0.0.1:{listener.socket.getsockname()[1]}"
+
+
 def test_importing_it_loads_no_server_code():
     program = "import sys, zlink_trio.connector; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
@@ -85,6 +93,15 @@ async def test_unread_pushes_that_hold_up_a_caller_are_named_and_kept(server, mo
         client.ignore(Tick)
         assert await client.request(Burst(99)) == Burst(99)
         assert client.unread == 0
+
+
+async def test_ignoring_the_push_that_waits_for_room_ends_the_wait(server, monkeypatch):
+    monkeypatch.setattr(inbox, "JAM_SECONDS", 1000)
+    async with open_connector(server.url, max_unread=1) as client:
+        await client.send(push("Tock", {"n": 0}) + push("Tick", {"n": 1}), name="Say")
+        await until(lambda: client.unread)
+        client.ignore(Tick)
+        assert await client.request(Tick(2), timeout=20) == Tick(2)
 
 
 async def test_readers_take_what_they_ask_for_and_leave_the_rest_in_order(server):
@@ -275,14 +292,34 @@ async def test_a_failed_handshake_names_its_cause_but_not_the_query(nursery, ans
         await stream.send_all(answer)
         await trio.sleep_forever()
 
-    [listener] = await nursery.start(
-        functools.partial(trio.serve_tcp, host="127.0.0.1"), respond, 0
-    )
-    url = f"ws://127.0.0.1:{listener.socket.getsockname()[1]}/?token=secret"
+    url = f"{await listening(nursery, respond)}/?token=secret"
     with pytest.raises(kind, match=cause) as failure:
         async with open_connector(url, connect_timeout=20 if answer else 0.05):
             pytest.fail("not connected")
     assert "secret" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        b"",
+        b"Connection: close\r\n",
+        b"Connection: Upgrade\r\nSec-WebSocket-Protocol: other\r\n",
+        b"Connection: Upgrade\r\nSec-WebSocket-Extensions: permessage-deflate\r\n",
+    ],
+)
+async def test_a_handshake_that_grants_something_else_is_refused(nursery, headers):
+    async def respond(stream):
+        key = re.search(rb"websocket-key: (\S+)", await stream.receive_some())[1]
+        await stream.send_all(
+            b"HTTP/1.1 101 Ok\r\nUpgrade: websocket\r\nSec-WebSocket-Accept: %b\r\n%b\r\n"
+            % (generate_accept_token(bytes(key)), headers)
+        )
+        await trio.sleep_forever()
+
+    with pytest.raises(zl.Unavailable, match="not the WebSocket handshake"):
+        async with open_connector(await listening(nursery, respond), connect_timeout=20):
+            pytest.fail("not connected")
 
 
 async def test_nobody_listening_is_a_retriable_error():

@@ -93,6 +93,7 @@ class Inbox:
         self._callbacks[name] = callback
         while packet := self._pop((name,)):
             notify(callback, packet)
+        self._writer.unpark()  # The push that waits for room may be of this name.
 
     def offer(self, frame: Frame) -> bool:
         """Take a push, unless the inbox is full."""
@@ -115,6 +116,7 @@ class Inbox:
         """False if nothing was read for a while, which fails the readers that wait."""
         with trio.move_on_after(JAM_SECONDS):
             await self._writer.park()
+            return True
         if self.size < self._limit:
             return True
         self._jams += 1
