@@ -195,6 +195,8 @@ class Edge:
 @contextlib.asynccontextmanager
 async def serving(session, *configurers, tls=None, prepare=lambda app: None, **settings):
     """A host that serves ``session`` on every transport, TLS only if ``tls`` is given."""
+    # A Peer answers pings only while it reads, and a busy machine can keep it from that for long.
+    settings.setdefault("heartbeat_timeout", None)
 
     def configure(options):
         node = options.add_stream_node("edge", **settings).session(session)

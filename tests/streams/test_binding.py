@@ -92,7 +92,7 @@ async def test_reading_pauses_at_64_packets_without_tripping_the_heartbeat(store
 
 
 async def test_a_member_that_stops_reading_is_closed_and_the_room_goes_on(store):
-    async with playing(store, heartbeat_timeout=None) as edge:
+    async with playing(store) as edge:
         await player(edge, "deaf", "r", small_buffer=True)
         ada = await player(edge, "ada", "r")
         for _ in range(500):
@@ -105,7 +105,7 @@ async def test_a_member_that_stops_reading_is_closed_and_the_room_goes_on(store)
 
 
 async def test_latest_keeps_a_slow_member_connected(store):
-    async with playing(store, heartbeat_timeout=None) as edge:
+    async with playing(store) as edge:
         slow = await player(edge, "slow", "r", small_buffer=True)
         ada = await player(edge, "ada", "r")
         for number in range(200):

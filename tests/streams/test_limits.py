@@ -113,7 +113,7 @@ async def stall(context):
 @pytest.mark.parametrize("transport", ["tcp", "wss"])
 async def test_a_client_that_stops_reading_is_closed(transport, tls):
     journal = Journal()
-    async with serving(Probe, journal, tls=tls, heartbeat_timeout=None) as edge:
+    async with serving(Probe, journal, tls=tls) as edge:
         await edge.dial(transport, small_buffer=True)
         await until(lambda: journal)
         await stall(journal.context)
@@ -121,47 +121,38 @@ async def test_a_client_that_stops_reading_is_closed(transport, tls):
             journal.context.push(Text("x" * 60_000))
         await trio.sleep(0.05)
         assert journal.context.close_reason is None
-        for _ in range(3):
+        await stall(journal.context)  # The kernel may have taken more meanwhile.
+        for _ in range(18):
             journal.context.push(Text("x" * 60_000))
         await until(lambda: edge.sessions == 0)
     assert journal == ["connected", CloseReason.TransportError]
 
 
-async def test_latest_replaces_only_what_a_slow_client_has_yet_to_be_sent():
+async def test_past_the_total_of_unread_input_the_clients_stuck_longest_go_first():
     journal = Journal()
-    async with serving(Probe, journal, heartbeat_timeout=None) as edge:
-        peer = await edge.dial("ws", small_buffer=True)
-        context = await until(lambda: journal and journal.context)
-        for step in range(3):
-            context.push(Text(str(step)), name="Position", latest=True)
-        assert [(await peer.push())[1]["text"] for _ in range(3)] == ["0", "1", "2"]
+    large = packet("Echo", {"text": "x" * 60_000}, 1)
+    async with serving(Probe, journal, max_buffered_bytes=150_000) as edge:
 
-        filler = await stall(context)
-        for step in range(5000):  # Five times the limit, if all were kept.
-            context.push(Text(f"{step:1000}"), name="Position", latest=True)
-            if step == 10:
-                context.push(Text("score"), name="Score", latest=True)
-                context.push(Text("chat"), name="Chat")
-        context.push(Text("over"), name="Over")
-        pushes = [await peer.push() for _ in range(filler + 4)]
-        assert [value["text"].strip() for _, value in pushes[filler:]] == [
-            "score",
-            "chat",
-            "4999",
-            "over",
-        ]
-        assert await peer.call("Echo", {"text": "on"}) == {"text": "on"}
+        async def begin(transport, data, total):
+            peer = await edge.dial(transport)
+            await peer.call("Echo", {"text": ""})
+            unread = journal.context._client.node.unread
+            await peer.write(data)
+            await until(lambda: unread.total == total)
+            return peer
 
-
-async def test_packets_held_behind_a_latest_one_count_towards_the_limit():
-    journal = Journal()
-    async with serving(Probe, journal, heartbeat_timeout=None) as edge:
-        await edge.dial(small_buffer=True)
-        context = await until(lambda: journal and journal.context)
-        await stall(context)
-        for name in range(20):
-            context.push(Text("x" * 60_000), name=str(name), latest=True)
-        assert await until(lambda: context.close_reason) is CloseReason.TransportError
+        first = await begin("ws", large[:40_000], 40_000)
+        second = await begin("tcp", large[:40_000], 80_000)
+        third = await begin("tcp", large[:40_000], 120_000)
+        await first.write(large[40_000:50_000])  # A trickle that finishes nothing earns nothing.
+        await until(lambda: journal.context._client.node.unread.total == 130_000)
+        last = await begin("ws", large[:55_000], 135_000)
+        assert await first.read() is None
+        await third.aclose()
+        for peer, sent in ((second, 40_000), (last, 55_000)):
+            await peer.write(large[sent:])
+            assert (await peer.read()).kind == wire.RESPONSE
+        await until(lambda: journal.context._client.node.unread.total == 0)
 
 
 async def test_pipelined_requests_wait_for_a_client_that_reads_late():

@@ -207,6 +207,20 @@ async def test_on_connected_can_turn_a_client_away(error, told):
     assert journal == []
 
 
+async def test_the_constructor_has_the_context_and_its_failure_is_logged_as_its_own(caplog):
+    class Eager(zl.Session):
+        def __init__(self):
+            self.context.push(Text(self.context.handshake.transport))
+            raise KeyError
+
+    async with serving(Eager) as edge:
+        peer = await edge.dial("ws")
+        assert await peer.push() == ("Text", {"text": "ws"})
+        assert body(await peer.read())["code"] == "InternalFailure"
+        await peer.closing()
+    assert [r.getMessage() for r in failures(caplog.records)] == ["the constructor of Eager failed"]
+
+
 async def test_a_failing_on_disconnected_is_logged_and_harms_nobody(caplog):
     class Clumsy(Probe):
         def on_disconnected(self):
@@ -247,7 +261,7 @@ async def test_a_ping_is_answered_and_a_silent_client_is_closed():
 
 async def test_neither_listening_nor_a_long_handler_trips_the_heartbeat():
     journal = Journal()
-    async with serving(Probe, journal, heartbeat_interval=0.02, heartbeat_timeout=0.2) as edge:
+    async with serving(Probe, journal, heartbeat_interval=0.02, heartbeat_timeout=0.8) as edge:
         listener = await edge.dial()
         await until(lambda: journal)
         context = journal.context
@@ -255,7 +269,7 @@ async def test_neither_listening_nor_a_long_handler_trips_the_heartbeat():
         waiter.answers_pings = False
 
         async def release_later():
-            await until(lambda: min(listener.pings, waiter.pings) > 25)
+            await until(lambda: min(listener.pings, waiter.pings) > 45)
             context.push(Text("still here"))
             journal.gate.set()
 

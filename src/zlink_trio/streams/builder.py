@@ -24,7 +24,6 @@ class StreamNodeBuilder:
     ) -> None:
         self._name = name
         self._where = f"stream node {name!r}"
-        self._settings = settings
         self._problems = problems
         self._listened = False
         self._endpoints: list[Endpoint] = []
@@ -34,8 +33,7 @@ class StreamNodeBuilder:
         self._origins = Origins(())
         with problems.collect(self._where):
             self._origins = Origins(origins)
-        for fault in settings.faults():
-            problems.add(f"{self._where}: {fault}")
+        self._settings = settings.checked(lambda fault: problems.add(f"{self._where}: {fault}"))
 
     def listen(self, endpoint: str) -> Self:
         """Add a ``tcp://``, ``tls://``, ``ws://`` or ``wss://`` listener.

@@ -6,6 +6,7 @@ A session ends in two steps. ``finish`` takes no more packets and waits for thos
 
 from __future__ import annotations
 
+import errno
 import logging
 from math import inf
 from typing import TYPE_CHECKING, Final
@@ -56,7 +57,8 @@ class Client(Alarm):
         self.node = node
         self.number = next(node.numbers)
         self.max_payload = settings.max_payload_bytes
-        self.outbox = Outbox(connection, framing, settings.max_unsent_bytes, self._overflow)
+        connection.backlogs = node.unsent
+        self.outbox = Outbox(connection, framing, settings, self._overflow)
         self.relay = Relay(self)
         self.scope = node.host.container.new_scope()
         self.close_reason: CloseReason | None = None
@@ -97,12 +99,14 @@ class Client(Alarm):
         if self.last_word is not None:
             return False
         self._in_callback = True
+        sessions = self.node.sessions
+        step = f"the constructor of {sessions.name}"
         try:
-            self.session = await self.node.sessions.constructor.build(self.scope)
-            self.session.context = SessionContext(self, handshake)
+            self.session = await sessions.build(self.scope, SessionContext(self, handshake))
+            step = f"{sessions.name}.on_connected"
             await called(self.session.on_connected())
         except Exception as error:
-            failure = failure_of(error, log, f"{self.node.sessions.name}.on_connected")
+            failure = failure_of(error, log, step)
             self.outbox.send(wire.encode_error(failure))
             self.finish(CloseReason.ClientClose, failure.message)
             return False
@@ -162,6 +166,7 @@ class Client(Alarm):
             too_large = isinstance(error, CapacityExceeded)
             self.refuse(request, error if too_large else InternalFailure("internal error"))
         else:
+            self.outbox.make_room_for_reply(len(response))
             self.outbox.send(response)
 
     def refuse(self, frame: wire.Frame, error: FrameworkError) -> None:
@@ -173,7 +178,6 @@ class Client(Alarm):
         self.refuse(frame, error)
 
     def relay_done(self) -> None:
-        self.relay.outstanding -= 1
         if self._resume is not None:
             self._resume.set()
         if self.last_word is not None:
@@ -208,6 +212,9 @@ class Client(Alarm):
             return
         self.close_reason = reason
         websocket, connection = self._reader.websocket, self._connection
+        if (error := connection.error) is not None and error.errno == errno.ENOBUFS:
+            log.warning("closed the session from %s: %s", connection.peer[0], error.strerror)
+        self._reader.discard()
         self.outbox.release()
         if websocket is None or websocket.error is not None or not websocket.close_code:
             connection.write(self.outbox.framing.wrap(wire.encode_closing(reason, text)))
@@ -221,13 +228,9 @@ class Client(Alarm):
         self.relay.release()
 
     def _overflow(self) -> None:
-        log.warning(
-            "closing the session from %s: over %d bytes wait for it to read them",
-            self._connection.peer[0],
-            self.node.settings.max_unsent_bytes,
-        )
+        cause = f"over {self.node.settings.max_unsent_bytes} bytes wait for it to read them"
         # This is the middle of a broadcast, so the alarm does the rest, such as telling the room.
-        self._connection.abort()
+        self._connection.abort(OSError(errno.ENOBUFS, cause))
         self.set(self._alarms.now())
 
     async def pause(self) -> None:

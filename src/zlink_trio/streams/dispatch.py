@@ -16,10 +16,12 @@ from zlink_trio.hosting.handlers import Getter, Handler, failure_of
 from zlink_trio.hosting.host import Host
 from zlink_trio.hosting.marks import HandlerMark, marked, warn_of_misspelt_callbacks
 from zlink_trio.hosting.problems import Problems
+from zlink_trio.hosting.scopes import Scope
 from zlink_trio.hosting.signatures import name_of
 from zlink_trio.mesh.context import DispatchKind, MessageContext
+from zlink_trio.objects import presets
 from zlink_trio.streams.packets import StreamPacket
-from zlink_trio.streams.session import Session
+from zlink_trio.streams.session import Session, SessionContext
 from zlink_trio.wire.frames import name_fault
 
 if TYPE_CHECKING:
@@ -54,10 +56,11 @@ class SessionType:
         self.name = name_of(cls)
         self.routes: dict[str, _Route] = {}
         self.only_relays = cls.on_packet is Session.on_packet
+        self._cls = cls
         self._host = host
         problems = Problems()
         with problems.collect():
-            self.constructor = host.container.constructor(cls)
+            self._constructor = host.container.constructor(cls)
         for method, mark in marked(cls, object):
             with problems.collect():
                 if not isinstance(mark, HandlerMark):
@@ -100,6 +103,12 @@ class SessionType:
                     if wire_type not in wire.CONTENT_TYPES:
                         raise ConfigurationError(f"a stream cannot carry {wire_type!r}")
         problems.raise_all()
+
+    async def build(self, scope: Scope, context: SessionContext) -> Session:
+        session: Session = await presets.build(
+            self._cls, self._constructor, scope, {"context": context}
+        )
+        return session
 
     async def handle(self, client: Client, frame: wire.Frame) -> FrameworkError | None:
         """Run the session's code for one packet, and answer it unless that relayed it.

@@ -15,6 +15,7 @@ from zlink_trio.hosting.host import Host
 from zlink_trio.http import proxies
 from zlink_trio.http.errors import HttpError
 from zlink_trio.http.request import HttpRequest
+from zlink_trio.net.backlogs import Backlogs
 from zlink_trio.net.connection import Connection
 from zlink_trio.net.endpoints import Endpoint
 from zlink_trio.net.listener import Capacity, Listener
@@ -57,7 +58,7 @@ class StreamNode:
     ) -> None:
         self.host = host
         self.telemetry = host.telemetry
-        self.settings = builder._settings
+        self.settings = settings = builder._settings
         self.gateway = gateway
         self.numbers = numbers
         self.listeners: list[Listener] = []
@@ -65,10 +66,11 @@ class StreamNode:
         self._builder = builder
         self._proxies = trusted_proxies
         self._network: Network = host.provide(Network, SocketNetwork())
-        self._framings = [Framing(ws, self.settings.max_payload_bytes) for ws in (False, True)]
-        self._capacity = Capacity(
-            1 if any(self.settings.faults()) else self.settings.max_connections
-        )
+        self._capacity = Capacity(settings.max_connections)
+        self._framings = [Framing(ws, settings.max_payload_bytes) for ws in (False, True)]
+        self.unsent = Backlogs(settings.max_buffered_bytes)
+        self.unread = Backlogs(settings.max_buffered_bytes)
+        self.relayed_bytes = 0
         self._draining = False
         self._emptied = trio.Event()
 

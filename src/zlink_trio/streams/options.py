@@ -35,6 +35,7 @@ class StreamOptions(HttpOptions, ObjectOptions):
         max_unsent_bytes: int = 1024 * 1024,
         max_outstanding: int = 64,
         max_connections: int = 10_000,
+        max_buffered_bytes: int = 256 * 1024 * 1024,
     ) -> StreamNodeBuilder:
         """Add a node that clients connect to. Times are in seconds.
 
@@ -48,6 +49,8 @@ class StreamOptions(HttpOptions, ObjectOptions):
             max_unsent_bytes: Closes a session that is further behind.
             max_outstanding: Relayed packets that are not yet handled. Reading pauses there.
             max_connections: Over all listeners and ``map_stream`` routes of the node.
+            max_buffered_bytes: Of all clients together, for each of: unsent output, unread input
+                and relayed packets. The slowest clients are closed, or relaying slows down.
         """
         if not (isinstance(name, str) and name.strip()):
             self._problems.add(f"a stream node needs a name, not {name!r}")
@@ -62,6 +65,7 @@ class StreamOptions(HttpOptions, ObjectOptions):
             max_unsent_bytes,
             max_outstanding,
             max_connections,
+            max_buffered_bytes,
         )
         self._stream_nodes.append(StreamNodeBuilder(name, settings, origins, self._problems))
         return self._stream_nodes[-1]

@@ -13,6 +13,7 @@ from zlink_trio.contracts import FrameworkError
 from zlink_trio.hosting.flows import ORIGINS, flow_of
 from zlink_trio.net.connection import Connection
 from zlink_trio.objects.edge import Push
+from zlink_trio.streams.settings import Settings
 from zlink_trio.wire.frames import match_flow
 from zlink_trio.wire.websocket import binary_message
 
@@ -60,18 +61,47 @@ class Outbox:
     From then until it catches up, everything waits in ``_held``, so that the order is kept.
     """
 
-    __slots__ = ("_held", "_held_bytes", "_limit", "_overflow", "connection", "framing", "room")
+    __slots__ = (
+        "_held",
+        "_held_bytes",
+        "_limit",
+        "_overflow",
+        "_settings",
+        "connection",
+        "framing",
+        "room",
+    )
 
     def __init__(
-        self, connection: Connection, framing: Framing, limit: int, overflow: Callable[[], None]
+        self,
+        connection: Connection,
+        framing: Framing,
+        settings: Settings,
+        overflow: Callable[[], None],
     ) -> None:
         self.connection = connection
         self.framing = framing
-        self.room = limit  # How much may be unsent after a direct write. None fits behind _held.
-        self._limit = limit
+        self._settings = settings
+        self._limit = settings.max_unsent_bytes
+        self.room = self._limit  # How much may be unsent after a direct write; none behind _held.
         self._overflow = overflow
         self._held: dict[object, bytes] | None = None
         self._held_bytes = 0
+
+    def is_well_behind(self) -> bool:
+        """Whether the client's next request must wait until it has caught up."""
+        return 4 * (self.connection.unsent + self._held_bytes) > self._settings.max_unsent_bytes
+
+    def make_room_for_reply(self, size: int) -> None:
+        """The requests that were taken before a client fell behind must not get it closed."""
+        if not self.is_well_behind():
+            return
+        self.connection.flush()
+        if self.connection.stalled:
+            settings = self._settings
+            replies = settings.max_outstanding * settings.max_payload_bytes
+            self._limit = min(self._limit + size, settings.max_unsent_bytes + replies)
+            self.connection.on_drained = self.release
 
     def send(self, frame: bytes) -> None:
         """Write a STREAM frame."""
@@ -96,15 +126,20 @@ class Outbox:
         else:
             self._held_bytes += len(data) - len(self._held.pop(latest, b""))
             self._held[latest or object()] = data
+            connection.withhold(self._held_bytes)
         if connection.unsent + self._held_bytes > self._limit:
             self._held, self._held_bytes = None, 0
             self._overflow()
 
     def release(self) -> None:
-        """Hand what was held to the connection."""
-        if self._held is not None:
-            self.connection.write(b"".join(self._held.values()))
-            self._held, self._held_bytes, self.room = None, 0, self._limit
+        """Hand what was held to the connection, and go back to the usual limit."""
+        held, self._held, self._held_bytes = self._held, None, 0
+        self.room = self._settings.max_unsent_bytes
+        self.connection.withhold(0)
+        if held is not None:
+            self.connection.write(b"".join(held.values()))
+        if not self.is_well_behind():
+            self._limit = self.room
 
 
 def deliver(push: Push, clients: Sequence[Client]) -> None:

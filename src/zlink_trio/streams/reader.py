@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Final, TypeAlias
 import trio
 
 from zlink_trio import wire
-from zlink_trio.contracts import FrameworkError, ProtocolError
+from zlink_trio.contracts import CapacityExceeded, FrameworkError, ProtocolError
 from zlink_trio.net.connection import READ_SIZE
 from zlink_trio.wire import REQUEST, CloseReason
 from zlink_trio.wire.websocket import WebSocketReader, pong_frame
@@ -24,20 +24,23 @@ if TYPE_CHECKING:
 
 Errand: TypeAlias = Callable[[], Awaitable[object]]
 
-_PACKETS_PER_PASS: Final = 16
-# A read may be all control frames, which are parsed without a break; only payload earns a long one.
+_PACKETS_PER_PASS: Final = 8
+# A read's WebSocket frames are parsed without a break, so only large ones earn a long read.
 _SHORT_READ: Final = 4096
+_LARGE_FRAME: Final = 512
+
+_checkpoint: Final = trio.lowlevel.checkpoint
 
 
 class Reader:
     __slots__ = (
         "_budget",
         "_client",
+        "_counted",
         "_decoder",
         "_errand",
         "_size",
         "_stopped",
-        "_well_behind",
         "listening",
         "pinged",
         "silent_beats",
@@ -47,9 +50,9 @@ class Reader:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._decoder = wire.FrameDecoder(client.max_payload)
-        self._well_behind = client.node.settings.max_unsent_bytes // 4
         self._size = _SHORT_READ
         self._budget = 0
+        self._counted = False  # Towards the node's unread input.
         self._errand: Errand | None = None
         self._stopped = False
         self.websocket = WebSocketReader(self._pong) if client.outbox.framing.websocket else None
@@ -73,15 +76,35 @@ class Reader:
             while self._errand is not None:
                 await self._errand()
                 self._errand = self._advance()
+                self._count_input(moved_on=True)
+
+    def discard(self) -> None:
+        """The session has closed, though its handler may run on: let go of what has arrived."""
+        self._decoder = wire.FrameDecoder()
+        self._count_input(moved_on=True)
+
+    def _count_input(self, *, moved_on: bool) -> None:
+        """Past the node's limit, the clients whose input has lain longest are cut off."""
+        size = self._decoder.footprint
+        if size or self._counted:
+            unread, connection = self._client.node.unread, self._client.outbox.connection
+            if moved_on or not size:
+                unread.release(connection)
+            if size:
+                unread.hold(connection, size)
+            self._counted = size > 0
 
     def _take(self, data: bytes) -> bool:
         self.silent_beats = 0
+        frames = 0
         if self.websocket is not None:
-            data = self.websocket.feed(data)
+            data, frames = self.websocket.feed(data), self.websocket.frames
         self._decoder.feed(data)
         self._budget = _PACKETS_PER_PASS
         errand = self._errand = self._advance()
-        size, self._size = self._size, READ_SIZE if 2 * len(data) > _SHORT_READ else _SHORT_READ
+        self._count_input(moved_on=self._budget < _PACKETS_PER_PASS or errand is _checkpoint)
+        large = len(data) > max(_SHORT_READ // 2, frames * _LARGE_FRAME)
+        size, self._size = self._size, READ_SIZE if large else _SHORT_READ
         return errand is None and size == self._size and not self._stopped
 
     def _advance(self) -> Errand | None:
@@ -89,11 +112,11 @@ class Reader:
         client = self._client
         node, relay = client.node, client.relay
         while client.close_reason is None and not self._stopped:
-            if relay.outstanding >= node.settings.max_outstanding:
+            if relay.outstanding and relay.is_full():
                 return self._wait_for_actors
             if not self._budget:
                 self._budget = _PACKETS_PER_PASS
-                return trio.lowlevel.checkpoint
+                return _checkpoint
             try:
                 frame = self._decoder.next_frame()
             except ProtocolError as error:
@@ -111,10 +134,12 @@ class Reader:
                 and frame.name not in node.sessions.routes
                 and client.last_word is None
                 and not node.telemetry.tracing
-                and client.outbox.connection.unsent <= self._well_behind
+                and not client.outbox.is_well_behind()
             ):
                 try:
                     relay.forward(frame)
+                except CapacityExceeded as error:
+                    client.turn_down(frame, error, "backpressure")
                 except FrameworkError as error:
                     client.turn_down(frame, error, "no_handler")
             else:
@@ -123,14 +148,13 @@ class Reader:
 
     async def _wait_for_actors(self) -> None:
         client = self._client
-        limit = client.node.settings.max_outstanding
-        while client.relay.outstanding >= limit and client.close_reason is None:
+        while client.relay.outstanding and client.relay.is_full() and client.close_reason is None:
             await client.pause()
 
     async def _hand_to_session(self, frame: wire.Frame) -> None:
-        connection = self._client.outbox.connection
-        if frame.kind == REQUEST and connection.unsent > self._well_behind:
-            await connection.drained()  # Its own requests must not get a client closed.
+        outbox = self._client.outbox
+        if frame.kind == REQUEST and outbox.is_well_behind():
+            await outbox.connection.drained()  # Its own requests must not get a client closed.
         await self._client.dispatch(frame)
 
     def _control(self, frame: wire.Frame) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from zlink_trio import wire
 from zlink_trio.contracts import (
+    CapacityExceeded,
     FrameworkError,
     InvalidOperation,
     NotConfigured,
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
     from zlink_trio.streams.client import Client
 
 _CODECS = {content_type.encode(): codec for codec, content_type in enumerate(wire.CONTENT_TYPES)}
+
+# About what the objects around a packet take, and those of each entry of its metadata.
+_PACKET_BYTES: Final = 512
+_ENTRY_BYTES: Final = 192
+_ALWAYS_TAKEN: Final = 16 * 1024  # A packet up to this size is relayed however full the node is.
 
 
 class Relay:
@@ -54,6 +60,14 @@ class Relay:
         for binding in list(self.bindings.values()):
             binding.close()
 
+    def is_full(self) -> bool:
+        """Whether a client that has packets under way must wait before it sends another."""
+        node = self._client.node
+        return (
+            self.outstanding >= node.settings.max_outstanding
+            or node.relayed_bytes > node.settings.max_buffered_bytes
+        )
+
     def forward(self, frame: wire.Frame, actor_id: str | None = None) -> None:
         if self._client.close_reason is not None:
             raise Unavailable("the session has ended")
@@ -69,29 +83,42 @@ class Relay:
             )
         else:
             raise NotFound(f"no handler for {frame.name!r}, and no actor is bound")
+        node, size = self._client.node, _PACKET_BYTES + len(frame.payload)
+        if metadata := frame.metadata or None:
+            size += sum(_ENTRY_BYTES + len(key) + len(value) for key, value in metadata.items())
+        if size > _ALWAYS_TAKEN and node.relayed_bytes > node.settings.max_buffered_bytes:
+            raise CapacityExceeded("the server is too far behind to take a large packet")
+        node.relayed_bytes += size
         self.outstanding += 1
         binding.relay(
             frame.name,
             wire.CONTENT_TYPES[frame.codec],
             frame.payload,
-            frame.metadata or None,
+            metadata,
             frame.kind == wire.REQUEST,
-            _Relayed(self._client, frame),
+            _Relayed(self._client, frame, size),
         )
 
 
 class _Relayed:
-    __slots__ = ("_client", "_frame")
+    __slots__ = ("_client", "_frame", "_size")
 
-    def __init__(self, client: Client, frame: wire.Frame) -> None:
+    def __init__(self, client: Client, frame: wire.Frame, size: int) -> None:
         self._client = client
         self._frame = frame
+        self._size = size
 
     def reply(self, content_type: bytes, payload: bytes) -> None:
         if self._frame.sequence:
             self._client.reply(self._frame, _CODECS.get(content_type, -1), payload)
-        self._client.relay_done()
+        self._done()
 
     def fail(self, error: FrameworkError) -> None:
         self._client.refuse(self._frame, error)
-        self._client.relay_done()
+        self._done()
+
+    def _done(self) -> None:
+        client = self._client
+        client.node.relayed_bytes -= self._size
+        client.relay.outstanding -= 1
+        client.relay_done()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, final
 
 from zlink_trio.contracts import InvalidOperation, packet_name
 from zlink_trio.objects.edge import Push
+from zlink_trio.objects.presets import Preset
 from zlink_trio.objects.refs import ActorRef
 from zlink_trio.streams.handshake import Handshake
 from zlink_trio.streams.packets import StreamPacket
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
     from zlink_trio.streams.client import Client
 
 
-class Session:
+class Session(Preset):
     """One client's connection. The constructor is injected, from a scope that lasts as long.
 
     Callbacks and ``@zl.handler`` methods run one at a time, in the order of the packets. Each may
     be ``async def`` or a plain ``def``, which runs on the event loop and must not block.
-    ``context`` is set once the constructor has returned.
+    The constructor can already use ``context``.
     """
 
     context: SessionContext

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf
 
 import attrs
@@ -23,21 +23,24 @@ class Settings:
     max_unsent_bytes: int
     max_outstanding: int
     max_connections: int
+    max_buffered_bytes: int
 
-    def faults(self) -> Iterator[str]:
-        sound = True
+    def checked(self, report: Callable[[str], None]) -> Settings:
+        """Report each mistake. What is no number becomes 1, so that the start can look for more."""
+        stand_ins = {}
         for name, value in attrs.asdict(self).items():
             optional = name in ("bind_timeout", "heartbeat_timeout")
             whole = name.startswith("max_")
             numeric = type(value) is int or (isinstance(value, float) and not whole)
             if not ((numeric and 0 < value < inf) or (optional and value is None)):
-                sound = False
-                wanted = (
-                    f"a {'whole' if whole else 'finite'} number above 0{', or None' * optional}"
-                )
-                yield f"{name} must be {wanted}, not {value!r}"
-        if not sound:
-            return
+                stand_ins[name] = 1
+                wanted = "a whole number" if whole else "a finite number"
+                report(f"{name} must be {wanted} above 0{', or None' * optional}, not {value!r}")
+        for conflict in () if stand_ins else self._conflicts():
+            report(conflict)
+        return attrs.evolve(self, **stand_ins)
+
+    def _conflicts(self) -> Iterator[str]:
         if self.heartbeat_timeout is not None and self.heartbeat_timeout <= self.heartbeat_interval:
             yield "heartbeat_timeout must be longer than heartbeat_interval"
         if self.max_payload_bytes > _LARGEST_PAYLOAD:
