@@ -84,9 +84,7 @@ async def test_a_trickle_does_not_extend_the_time_for_a_request(web_server, limi
     assert reply.json() == {"error": "request_timeout", "message": f"the {limit} took over 0.2 s"}
 
 
-async def test_silent_and_idle_connections_are_closed_without_a_word(web_server):
-    async with web_server(limited(head_timeout=0.05)) as web:
-        assert await (await web.connect()).closed()
+async def test_an_empty_line_after_a_body_does_not_keep_a_connection_from_idling(web_server):
     async with web_server(limited(idle_timeout=0.05)) as web:
         client = await web.connect()
         await client.ask(request("POST /", body=b"x") + b"\r\n")

@@ -88,6 +88,17 @@ async def test_hooks_run_in_order_and_unwind_in_reverse(
     assert status != 200 or reply.text == "ann 1"
 
 
+async def test_a_hook_that_returns_its_refusal_in_another_form_lets_nothing_in(caplog):
+    class Guard:
+        def before(self, context: zl.HttpContext) -> object:
+            return {"/false": False, "/error": zl.HttpError(401), "/chain": context}[context.path]
+
+    async with serve_http(lambda http: http.use(Guard)) as web:
+        for path, status in [("/false", 500), ("/error", 500), ("/chain", 404)]:
+            assert (await web.client.get(path)).status_code == status
+    assert "a hook returned HttpError; return None or a zl.HttpResponse, or raise" in caplog.text
+
+
 async def test_each_request_has_its_own_middleware_and_state(web_server):
     arrived, both = [], trio.Event()
 

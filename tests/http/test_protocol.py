@@ -176,7 +176,7 @@ async def test_correlation_ids_are_echoed_only_if_short_and_printable(web_server
             return (await client.ask(request("GET /x", *headers))).headers["x-correlation-id"]
 
         assert await id_for("X-Correlation-Id: a-1", "X-Request-Id: b") == "a-1"
-        assert await id_for("x-request-id: b") == "b"
+        assert await id_for("x-request-id: " + "b" * 128) == "b" * 128
         made = [await id_for(), await id_for()]
         made += [await id_for(f"X-Correlation-Id: {bad}") for bad in ("x" * 129, "é", "a\tb", "")]
     assert len(set(made)) == len(made)

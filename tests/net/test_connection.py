@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import errno
+import resource
 import ssl
 
 import attrs
@@ -182,6 +183,14 @@ async def test_a_fault_ends_only_its_connection(listening, caplog):
             client.send(sent)
             assert await read_all(client) == answer
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_servers_together_leave_256_descriptors_but_each_admits_16(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, 1024))
+    monkeypatch.setattr(Capacity, "_in_process", set())
+    first, second = Capacity(10_000), Capacity(10_000)
+    assert [first.admit(object()) for _ in range(769)] == [True] * 768 + [False]
+    assert [second.admit(object()) for _ in range(17)] == [True] * 16 + [False]
 
 
 async def test_a_client_verifies_the_chain_and_the_name(server_certificates, nursery):

@@ -275,7 +275,7 @@ def _frame(op, head, body=b"", number=1):
 
 
 def _masked(data):
-    return websocket.masked(websocket.binary_message(data), bytes(4))
+    return websocket.binary_message(data, bytes(4))
 
 
 _GAME = [

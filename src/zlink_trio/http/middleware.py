@@ -103,8 +103,8 @@ class Pipeline:
                         answer = hook.invoke(None, call, scope)
                         if hook.awaits:
                             answer = await answer
-                        if type(answer) is HttpResponse:
-                            context._adopt(answer)
+                        if answer is not None:
+                            _take(answer, context)
                     if middleware.after:
                         entered.append((middleware.after, call))
                     if context._body is not None:
@@ -140,7 +140,17 @@ async def _unwind(
             answer = hook.invoke(None, call, scope)
             if hook.awaits:
                 answer = await answer
-            if type(answer) is HttpResponse:
-                context._adopt(answer)
+            if answer is not None:
+                _take(answer, context)
         except Exception as error:
             fail(context, error, hook.name)
+
+
+def _take(answer: object, context: HttpContext) -> None:
+    if type(answer) is HttpResponse:
+        context._adopt(answer)
+    elif answer is not context:
+        # Ignoring False, or an error that was not raised, would let a refused request in.
+        raise TypeError(
+            f"a hook returned {name_of(type(answer))}; return None or a zl.HttpResponse, or raise"
+        )
