@@ -245,6 +245,9 @@ class Room(Hosting, Counter):
     async def on_create(self):
         await self.world.happen("create", self)
 
+    async def chime(self):
+        await self.world.happen("chime", self)
+
     def ring(self, tick: zl.Tick):
         self.world.events.append(
             (tick.name, self.context.ref.node, tick.index, trio.current_time())

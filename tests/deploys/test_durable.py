@@ -275,15 +275,19 @@ async def test_a_turn_that_built_on_a_failed_write_fails_too(autojump_clock):
         room.note(Note(3))
         await trio.sleep(2)
 
+    async def fails(call):
+        with pytest.raises(zl.Unavailable):
+            await call
+
     async with open_world() as world:
         node = await world.host("a", durable=True)
         await world.room("r", 1)
         state_writes(node, before=1, fails="before")
-        await world.spots.send("r", Note(2))
-        await trio.sleep(0.5)
-        node.store.heal()
-        with pytest.raises(zl.Unavailable):
-            await world.run("r", slow)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fails, world.spots.request("r", Note(2)))
+            await trio.sleep(0.5)
+            node.store.heal()
+            await fails(world.run("r", slow))
         assert await world.items("r") == [1]
 
 

@@ -47,7 +47,7 @@ LATER = {
     "by_slot": {"7": [sword("d"), 1]},
     "lost": [sword("e"), sword("f")],
     "visits": 0,
-    "motto": {"text": "keep me"},
+    "motto": {"text": "keep me", "number": 2**64 + 1},
 }
 
 

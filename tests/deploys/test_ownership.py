@@ -141,7 +141,9 @@ async def test_an_owner_that_returns_drops_only_what_was_claimed(durable, autoju
         await trio.sleep(10)
         assert await world.items("taken") == ([1, 4] if durable else [4])
         assert (await world.node("kept"), await world.items("kept")) == ("old", [2])
-        assert (await world.place_of("ann"), await world.items_of("ann")) == (("old", None), [3])
+        node, room = await world.place_of("ann")
+        assert (room, await world.items_of("ann")) == (None, [3])
+        assert durable or node == "old"  # A durable member is loaded again, on any node.
         assert [event for event in world.heard("beat", "closing") if event[1] == "old"] == []
 
 

@@ -199,13 +199,13 @@ async def test_a_stuck_handler_forces_the_stop_and_holds_up_no_other(stuck, peer
             await world.host("new")
         await trio.sleep(0.1)
         result, seconds = await timed(old.stop())
-        reason = "state_not_saved" if stuck == "room" else "deadline_exceeded"
-        assert (result.reason, result.exit_code) == (reason, 1)
+        assert (result.reason, result.exit_code) == ("deadline_exceeded", 1)
         assert seconds <= 25
         assert world.heard("lobby closed")
         if not peer:
             await world.host("new")
         assert await world.items("free") == [1]
+        assert bool(await world.rooms.find("stuck")) == (stuck == "room")
         assert (await world.items_of("ann"), await world.items_of("bob")) == ([2], [3])
 
 

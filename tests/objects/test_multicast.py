@@ -89,6 +89,33 @@ async def test_events_arrive_once_and_in_order_across_a_move(autojump_clock, slo
         assert await world.spots.request("r", Notes()) == list(range(200))
 
 
+@pytest.mark.parametrize("slow_link", [1, 2])
+async def test_no_event_is_heard_twice_across_a_park(autojump_clock, slow_link):
+    async def keep_waking():
+        while True:
+            await world.spots.request("r", Notes())
+            await trio.sleep(0.002)
+
+    async with game(publisher, member()) as world:
+        await world.room()
+        await world.cluster.add_node(member())
+        events = (await world.cluster.add_node(publisher)).get(zl.SpotPublisher)
+        world.cluster.delay(world.nodes[3], world.nodes[slow_link], seconds=0.05)
+        world.nodes[1].store.delay(0.01, 0.01)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(keep_waking)
+            for number in range(200):
+                if number == 50:
+                    nursery.start_soon(lambda: world.nodes[1].stop(relocate=False))
+                await events.publish("news", "scores", Note(number))
+                await trio.sleep(0.002)
+            await trio.sleep(1)
+            nursery.cancel_scope.cancel()
+        notes = await world.spots.request("r", Notes())
+        assert "r closing shutdown" in world.seen()
+        assert (notes, notes[-1]) == (sorted(set(notes)), 199)
+
+
 async def test_publishing_needs_the_channel(autojump_clock):
     async with game() as world:
         with pytest.raises(zl.NotFound, match="'news'"):

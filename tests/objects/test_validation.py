@@ -1,10 +1,12 @@
 """Mistakes in Spot and actor classes are all reported at startup, by name."""
 
+import dataclasses
+
 import attrs
 import pytest
 
 import zlink_trio as zl
-from tests.objects.game import Add, Hello, Note, Tally
+from tests.objects.game import Add, Hello, Note, Tally, game
 from tests.support.hosts import make_app
 
 
@@ -18,6 +20,23 @@ class Plain(zl.Spot):
 
 class Stateful(zl.Spot):
     state: Tally
+
+
+class Preset(zl.Spot):
+    state: Tally = Tally(10)
+
+
+@dataclasses.dataclass
+class Unannotated:
+    score = 0
+
+
+class KeepsNothing(zl.Spot):
+    state: Unannotated
+
+
+class MigratesLater(Stateful):
+    async def migrate_state(self, version, data): ...
 
 
 class Needy(zl.Spot):
@@ -124,6 +143,9 @@ async def complaint(*mistakes):
         (spot(Subscriber), ["Subscriber", "channel('news').server()"]),
         (spot(WantsTheActor), ["WantsTheActor.on_actor_join", "its id"]),
         (spot(NoDefaults), ["NoDefaults.state", "defaults", "name"]),
+        (spot(Preset), ["Preset.state", "defaults of Tally"]),
+        (spot(KeepsNothing), ["Unannotated", "annotate score"]),
+        (spot(MigratesLater), ["MigratesLater.migrate_state", "plain def"]),
         (spot(Unencodable), ["Opaque", "thing"]),
         (spot(Plain, durable=True), ["Plain", "no `state:`"]),
         (spot(Stateful, durable=True), ["Stateful", "cannot be durable"]),
@@ -161,6 +183,16 @@ async def test_a_client_without_a_mesh_names_the_remedy():
     with pytest.raises(zl.ConfigurationError, match="add_route_mesh"):
         async with app.running():
             pass
+
+
+async def test_an_id_and_a_ref_are_not_mistaken_for_each_other(autojump_clock):
+    async with game() as world:
+        with pytest.raises(TypeError, match="spot_id="):
+            await world.spot_manager.create("room", "meant-as-the-id")
+        with pytest.raises(TypeError, match="takes a ref, not a str"):
+            await world.spot_manager.close("r")
+        with pytest.raises(TypeError, match="spot id must be a str, not int"):
+            await world.spots.request(3, Add())
 
 
 def test_a_timer_needs_a_period():

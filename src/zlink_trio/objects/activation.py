@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import time
 import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -29,8 +28,8 @@ from zlink_trio.objects.blueprints import INSTANCE, Blueprint
 from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
 from zlink_trio.objects.contexts import ActorContext, SpotContext
 from zlink_trio.objects.letters import CREATE, REQUEST, SEND, Letter
-from zlink_trio.objects.placement import CLOSED, MAX_STARTING
-from zlink_trio.objects.records import SPOT, label, split_image
+from zlink_trio.objects.placement import MAX_STARTING
+from zlink_trio.objects.records import SPOT, label, split_image, wall_time
 from zlink_trio.objects.timers import stored_mark
 from zlink_trio.objects.turns import Turn
 
@@ -58,7 +57,7 @@ def begin(objects: Objects, letter: Letter, stay: str) -> bool:
     """Take a letter that places its object here. If false, it must find another node."""
     blueprint = objects.blueprints.get(f"{letter.key.partition('/')[0]}/{letter.args['type']}")
     placement = objects.placement
-    if blueprint is None or placement.willing == CLOSED or not placement.has_room(blueprint):
+    if blueprint is None or not (placement.admits(letter) and placement.has_room(blueprint)):
         here = letter.sender.mesh.node_id
         letter.args = {**letter.args, "refused": [*letter.args.get("refused", ()), here]}
         return False
@@ -71,6 +70,8 @@ def begin(objects: Objects, letter: Letter, stay: str) -> bool:
     blueprint.starting += 1
     cell = new_cell(objects, blueprint, letter.key, stay)
     cell.starting = True
+    if blueprint.subscriptions and not letter.args["new"]:
+        cell.catching_up = []
     objects.spawn(_activate, occupy(cell, letter.args.get("chain", "")), letter)
     return True
 
@@ -84,7 +85,7 @@ async def open_entry(objects: Objects, blueprint: Blueprint) -> SpotCell:
     objects.entries[blueprint.mesh] = cell
     outer = current_origin.set(turn)
     try:
-        await initialize(cell, {})
+        await initialize(cell)
     finally:
         current_origin.reset(outer)
     cell.live = True
@@ -151,15 +152,17 @@ async def construct(cell: Any, state: Any = None) -> None:
         blueprint.hint(f"{name}.state will be lost at a deploy: annotate it in the class body")
 
 
-async def initialize(cell: Cell, header: dict[str, Any] | None) -> None:
-    """Run ``on_initialize``, then restore what ``header`` holds."""
-    if isinstance(cell, SpotCell):
-        if header is not None:
-            cell.locked = header.get("locked", False)
-        cell.start_idling()
-    await callbacks.run(cell, "on_initialize")
+async def initialize(cell: Cell, header: dict[str, Any] | None = None) -> None:
+    """Restore what ``header`` holds, then run ``on_initialize``."""
     if header:
         cell.adopt(header)
+    kept: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if isinstance(cell, SpotCell):
+        cell.start_idling()
+        if header and cell.timers is not None:
+            kept = cell.timers.kept()
+    with kept:
+        await callbacks.run(cell, "on_initialize")
 
 
 @attrs.frozen
@@ -171,11 +174,16 @@ class _Found:
     state: Any = None
     expires: float | None = None
 
+    @property
+    def ttl(self) -> float | None:
+        return self.expires and max(0.001, self.expires - wall_time())
+
 
 async def _activate(turn: Turn, trigger: Letter) -> None:
     cell = turn.cell
     objects = cell.objects
     current_origin.set(turn)
+    turn.has_caller = trigger.reply_to is not None
     began = objects.alarms.now()
     found = reply = None
     try:
@@ -185,20 +193,23 @@ async def _activate(turn: Turn, trigger: Letter) -> None:
             endings.retire(cell)
             objects.meters.activated(cell, "conflict", began)
             return
+        if found.image is not None:
+            cell.image = found.image
+        if isinstance(cell, SpotCell) and cell.catching_up is not None:
+            await objects.multicast.skip_earlier(cell)
         await objects.fence.wait_open()
         with time_to_start(cell):
             await construct(cell, found.state)
             if found.image is None:
                 reply = await _create(turn, trigger)
             else:
-                await _resume(cell, found.image, found.header)
+                await _resume(cell, found)
         await turn.commit()
     except FrameworkError as error:
         objects.meters.activated(cell, error.kind.name, began)
         retry = isinstance(error, DataLost) and not cell.owned and _pass_over(cell, trigger)
         found = found or _Found()
-        ttl = found.expires and max(0.001, found.expires - time.time())
-        await endings.abandon(cell, found.image, ttl)
+        await endings.abandon(cell, found.image and (cell.saved or found.image), found.ttl)
         if not retry:
             trigger.fail(error)
         return
@@ -206,7 +217,11 @@ async def _activate(turn: Turn, trigger: Letter) -> None:
         cell.blueprint.starting -= 1
     objects.meters.activated(cell, "ready", began)
     cell.starting, cell.live = False, True
+    if not cell.durable:
+        cell.image = b""
     if isinstance(cell, ActorCell):
+        if cell.had_session or cell.durable:
+            cell.start_grace(found.ttl)
         membership.attach(cell, objects.entries[cell.blueprint.mesh])
     elif isinstance(cell, SpotCell):
         objects.pools.update(cell)
@@ -266,19 +281,17 @@ async def _create(turn: Turn, trigger: Letter) -> tuple[bytes, bytes]:
         cell.pool = trigger.args.get("pool")
         trigger.args = {**trigger.args, "founder": True}
         reply = await callbacks.ask(cell, "on_create", trigger)
-        await initialize(cell, None)
+        await initialize(cell)
     else:
-        await initialize(cell, None)
+        await initialize(cell)
         entry = cell.objects.entries[cell.blueprint.mesh]
         reply = await callbacks.ask(entry, "on_create_actor", trigger, cell)
     cell.enrol()  # Only now, so that a creation that fails halfway has stored nothing.
     return reply
 
 
-async def _resume(cell: Cell, image: bytes, header: dict[str, Any]) -> None:
+async def _resume(cell: Cell, found: _Found) -> None:
     if cell.durable:
-        cell.image = cell.saved = image
-    await initialize(cell, header)
+        cell.saved = found.image
+    await initialize(cell, found.header)
     cell.enrol()
-    if isinstance(cell, ActorCell) and (cell.had_session or cell.durable):
-        cell.start_grace()

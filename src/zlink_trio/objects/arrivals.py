@@ -18,13 +18,14 @@ from zlink_trio.contracts import (
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.hosting.handlers import failure_of
 from zlink_trio.mesh.waiter import ReplyTo
-from zlink_trio.objects import activation, endings, joins, membership
+from zlink_trio.objects import activation, endings, membership
 from zlink_trio.objects.blueprints import Blueprint
 from zlink_trio.objects.cells import ActorCell, Attachment, Cell, SpotCell
 from zlink_trio.objects.letters import UNBIND, Letter
 from zlink_trio.objects.links import Link, Op
 from zlink_trio.objects.placement import OPEN
 from zlink_trio.objects.records import label
+from zlink_trio.objects.seats import Seat, find_seat
 from zlink_trio.objects.turns import Turn
 
 log = logging.getLogger("zlink.objects")
@@ -43,7 +44,7 @@ class Arrival:
         self._body = body
         self._came = self._objects.alarms.now()
         self._turns: list[Turn] = []
-        self._seat: joins.Seat | None = None
+        self._seat: Seat | None = None
 
     async def run(self, reply_to: ReplyTo) -> None:
         if self._parcel.get("trial"):
@@ -110,7 +111,7 @@ class Arrival:
         objects = self._objects
         if self._parcel["seat"] is not None:
             # A held seat is a promise, so even a node that is stopping takes the actor.
-            self._seat = joins.find_seat(self._source, self._parcel["seat"])
+            self._seat = find_seat(self._source, self._parcel["seat"])
             if self._seat is None:
                 raise Unavailable("the seat was not taken in time")
             self._seat.take()
@@ -148,6 +149,8 @@ class Arrival:
             headers.append(header)
             if cell.durable and cell.image_version:
                 cell.image = cell.saved = image
+            if isinstance(cell, ActorCell) and "session" in entry:
+                cell.rebinding = entry["session"][3]
             current_origin.set(turn)
             await activation.construct(cell, state)
         self._body = b""
@@ -189,6 +192,7 @@ class Arrival:
             if "grace" in entry:
                 cell.start_grace(entry["grace"])
             if "session" in entry:
+                cell.rebinding = False
                 _, binding, max_payload, _ = entry["session"]
                 gateway = self._gateway(entry)
                 objects.sessions.attach(

@@ -18,6 +18,7 @@ from zlink_trio.objects.letters import NO_ARGS, REQUEST, SEND, Letter
 from zlink_trio.objects.meters import WatchedCall
 from zlink_trio.objects.records import key_of, label
 from zlink_trio.objects.runtime import Objects
+from zlink_trio.objects.turns import Turn
 
 _SENDS_PER_YIELD: Final = 32
 
@@ -34,16 +35,19 @@ class Caller:
         self._decoders: dict[tuple[Any, bytes], TypeCodec[Any]] = {}
         self._sends = 0
 
-    async def _leave_turn(self) -> str:
-        """Pass the commit point that an outgoing call is. Gives the chain of waiting turns."""
-        if not self._objects.running:
+    async def _leave_turn(self, args: Mapping[str, Any], *, waits: bool) -> Mapping[str, Any]:
+        """Pass the commit point that an outgoing call is, and add what ``args`` say of the turn."""
+        objects = self._objects
+        if not objects.running:
             raise ShuttingDown("the host is not running")
         origin = current_origin.get()
         if origin is None:
-            return ""
+            return args
         if origin.gated:
             await origin.commit()
-        return origin.chain()
+        if objects.placement.closed_for_good and isinstance(origin, Turn):
+            args = {**args, "parting": objects.host_id}
+        return {**args, "chain": chain} if waits and (chain := origin.chain()) else args
 
     def _deadline(self, timeout: float | None) -> float:
         if timeout is None:
@@ -55,9 +59,8 @@ class Caller:
     async def _ask(self, letter: Letter, timeout: float | None) -> tuple[bytes, bytes]:
         """Send one of the framework's own letters, and wait for the answer."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        if chain := await self._leave_turn():
-            letter.args = {**letter.args, "chain": chain}
-        letter.args = {**letter.args, **self._objects.meters.carrier(self._surface, letter.name)}
+        args = await self._leave_turn(letter.args, waits=True)
+        letter.args = {**args, **self._objects.meters.carrier(self._surface, letter.name)}
         letter.deadline = self._deadline(timeout)
         return await self._objects.router.ask(letter)
 
@@ -75,12 +78,12 @@ class Caller:
         packet = objects.packets.get(type(message)) or objects.packet(type(message))
         if reply is UNDECLARED and (reply := packet.reply) is UNDECLARED:
             raise no_reply_declared(message)
-        key = self._namespace + object_id
+        key = self._namespace + object_id if type(object_id) is str else self._key(object_id)
         route = objects.router.routes.young.get(key) or objects.router.route(self._key(object_id))
         name, payload = packet.name, packet.encode(message)
         args = _arguments(metadata, mesh) if metadata or mesh else NO_ARGS
         if current_origin.get() is not None or not objects.running:
-            args = {**args, "chain": chain} if (chain := await self._leave_turn()) else args
+            args = await self._leave_turn(args, waits=True)
             route = objects.router.route(key)
         span = None
         if objects.telemetry.tracing or objects.telemetry.metering:
@@ -123,13 +126,13 @@ class Caller:
         objects = self._objects
         key = self._key(object_id)
         name, content_type, payload = objects.encode(message)
-        args = _arguments(metadata, mesh) | objects.meters.carrier(self._surface, name)
+        given = _arguments(metadata, mesh) | objects.meters.carrier(self._surface, name)
         self._sends += 1
         if self._sends % _SENDS_PER_YIELD:
             await trio.lowlevel.checkpoint_if_cancelled()
         else:
             await trio.lowlevel.checkpoint()
-        await self._leave_turn()
+        args = await self._leave_turn(given, waits=False)
         await self._wait_for_room(key, objects.send_timeout if timeout is None else timeout)
         letter = Letter(SEND, key, name, content_type, payload, activate, args)
         route = objects.router.route(key)
@@ -173,7 +176,7 @@ class Caller:
     def _key(self, object_id: str) -> str:
         return key_of(self._namespace, object_id)
 
-    def _decode(self, reply: Any, content_type: bytes, body: bytes) -> Any:
+    def _decode(self, reply: Any, content_type: bytes, body: bytes, of: str = "") -> Any:
         try:
             codec = self._decoders.get((reply, content_type))
             if codec is None:
@@ -182,7 +185,7 @@ class Caller:
                 self._decoders[reply, content_type] = codec
             return codec.decode(body)
         except ProtocolError as error:
-            raise ProtocolError(f"the reply: {error.message}", may_have_run=True) from None
+            raise ProtocolError(f"the reply{of}: {error.message}", may_have_run=True) from None
 
 
 def _arguments(metadata: Mapping[str, str] | None, mesh: str | None) -> dict[str, Any]:

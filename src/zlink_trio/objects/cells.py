@@ -22,8 +22,8 @@ from zlink_trio.objects.timers import Timers
 from zlink_trio.objects.turns import Turn, Turns
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.joins import Seat
     from zlink_trio.objects.runtime import Objects
+    from zlink_trio.objects.seats import Seat
 
 
 class Cell(Alarm):
@@ -94,6 +94,12 @@ class Cell(Alarm):
     def home(self) -> Link:
         return self.objects.links.local[self.blueprint.mesh]
 
+    def idle_in(self) -> float:
+        return self.ran_until + (self.blueprint.factory.linger or 0) - self.objects.alarms.now()
+
+    def ref_fields(self) -> tuple[str, str, str, str, str]:
+        return self.id, self.blueprint.type, self.generation, self.blueprint.mesh, self.home.node
+
     def accept(self, letter: Letter) -> None:
         """Put a letter in the mailbox, or answer it on the spot."""
         letter.cell = self
@@ -104,7 +110,7 @@ class Cell(Alarm):
         try:
             if letter.activate is not None and letter.activate != factory.type:
                 raise TypeMismatch(f"{label(self.key)} is of type {factory.type!r}")
-            if verb > EVENT and orders.answer_at_once(self, letter):
+            if verb >= EVENT and orders.answer_at_once(self, letter):
                 return
             if letter.args and (chain := letter.args.get("chain")):
                 self.refuse_cycle(chain)
@@ -201,6 +207,12 @@ class Cell(Alarm):
             return join_image({"version": state.version, **header}, text)
         return state.usual_header + text
 
+    def snapshot(self) -> bytes:
+        """An image that is sure to read back."""
+        image = self.capture()
+        self.verify(image)
+        return image
+
     def verify(self, image: bytes) -> None:
         if self.blueprint.state is not None:
             self.blueprint.state.verify(self.key, image)
@@ -218,6 +230,10 @@ class Cell(Alarm):
             self.key, header["version"], text
         )
         self.adopt(header, rolling_back=True)
+
+    def rolls_back_whole(self) -> bool:
+        """Whether all the state that shares its turns is durable."""
+        return True
 
     def adopt(self, header: dict[str, Any], *, rolling_back: bool = False) -> None:
         """Take over what ``header`` gave."""
@@ -276,14 +292,16 @@ class SpotCell(Cell):
     def next_turn(self, turns: Turns) -> Turn | None:
         return None if self.inbox is None else Turn(self, turns, "", True)
 
+    def rolls_back_whole(self) -> bool:
+        return all(c.durable or not c.blueprint.state for c in (self, *self.members.values()))
+
     def start_idling(self) -> None:
         if (linger := self.blueprint.factory.linger) is not None and not self.gone:
             self.set(self.objects.alarms.now() + linger)
 
     def ring(self) -> None:
-        idle_at = self.ran_until + (self.blueprint.factory.linger or 0)
-        if idle_at > self.objects.alarms.now():
-            self.set(idle_at)
+        if (left := self.idle_in()) > 0:
+            self.set(self.objects.alarms.now() + left)
         else:
             self.objects.spawn(endings.end_if_idle, self)
 
@@ -323,7 +341,16 @@ class ActorCell(Cell):
     ``turns`` is its room's, or ``own`` in the Entry Spot and between two Spots (``spot is None``).
     """
 
-    __slots__ = ("attachment", "had_session", "own", "queued_in", "spot", "turn")
+    __slots__ = (
+        "attachment",
+        "had_session",
+        "leaving",
+        "own",
+        "queued_in",
+        "rebinding",
+        "spot",
+        "turn",
+    )
 
     is_actor = True
 
@@ -335,6 +362,8 @@ class ActorCell(Cell):
         self.queued_in: Turns | None = None
         self.attachment: Attachment | None = None
         self.had_session = False
+        self.rebinding = False  # It is moving here, and has a session to attach.
+        self.leaving = 0  # Its room's orders to leave that wait for a write, and its letters too.
 
     def offer(self) -> None:
         if self.inbox and self.turn is None and self.queued_in is not self.turns:
@@ -346,7 +375,7 @@ class ActorCell(Cell):
         if self.queued_in is not turns:
             return None
         self.queued_in = None
-        if self.inbox is None or self.turn is not None or self.turns is not turns:
+        if self.inbox is None or self.turn is not None or self.leaving or self.turns is not turns:
             return None
         self.turn = Turn(self, turns, "", True)
         return self.turn
@@ -356,6 +385,9 @@ class ActorCell(Cell):
         if self.turn is not None:
             self.turn.refuse_cycle(chain, self.key)
 
+    def rolls_back_whole(self) -> bool:
+        return self.spot is None or self.spot.is_entry or self.spot.rolls_back_whole()
+
     def start_grace(self, seconds: float | None = None) -> None:
         if seconds is None:
             seconds = self.blueprint.factory.linger
@@ -363,7 +395,10 @@ class ActorCell(Cell):
             self.set(self.objects.alarms.now() + seconds)
 
     def ring(self) -> None:
-        self.home.receive(Letter(EXPIRE, self.key), self.stay)
+        if self.durable and not self.had_session and (left := self.idle_in()) > 0:
+            self.start_grace(left)
+        else:
+            self.home.receive(Letter(EXPIRE, self.key), self.stay)
 
     def header(self) -> dict[str, Any]:
         return {"session": True} if self.had_session else {}

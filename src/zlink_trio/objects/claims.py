@@ -6,6 +6,7 @@ come of that, the batch is repeated until the answer is certain.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -68,9 +69,9 @@ class Claims:
                 deletes.append(STATE_PREFIX + cell.key)
         return await self._acquire(cells, expect, [], deletes)
 
-    async def erase_unowned(self, key: str, record: ObjectRecord) -> bool:
+    async def erase_unowned(self, key: str, record: ObjectRecord, also: Sequence[str]) -> bool:
         expect, puts = self._unowned(key, record)
-        deletes = [OBJECT_PREFIX + key, STATE_PREFIX + key]
+        deletes = [OBJECT_PREFIX + key, STATE_PREFIX + key, *also]
         return await self._store.commit(expect, puts, deletes) is not None
 
     async def save(self, images: Mapping[Cell, bytes]) -> list[Cell] | None:
@@ -110,6 +111,16 @@ class Claims:
                     raise
             await trio.sleep(_RETRY_SECONDS)
 
+    async def disown(self, cell: Cell) -> None:
+        """Give up a durable object that has been dropped, leaving its state as the store has it."""
+
+        def batch() -> _Batch:
+            if cell.image_version == ABSENT:
+                return [], [OBJECT_PREFIX + cell.key]
+            return [self._record(cell, owned=False)], []
+
+        await self._write_for_certain([cell], batch)
+
     async def keep(self, cells: Collection[Cell], term: int, *, revoke: bool = False) -> list[Cell]:
         """Count ``cells`` as owned after they were changing hands. Gives those that are not.
 
@@ -128,11 +139,7 @@ class Claims:
     async def _renew_tokens(self, cells: Collection[Cell]) -> list[Cell]:
         lost: list[Cell] = []
         while kept := [cell for cell in cells if cell not in lost]:
-            try:
-                more = await self._write(kept, lambda: (list(map(self._record, kept)), []), False)
-            except FrameworkError:
-                await trio.sleep(_RETRY_SECONDS)
-                continue
+            more = await self._write_for_certain(kept, lambda: (list(map(self._record, kept)), []))
             if not more:
                 break
             lost += more
@@ -211,6 +218,14 @@ class Claims:
             if lost := await self._refresh(cells, reclaim):
                 return lost
         return []
+
+    async def _write_for_certain(
+        self, cells: Collection[Cell], batch: Callable[[], _Batch]
+    ) -> list[Cell]:
+        while True:
+            with contextlib.suppress(FrameworkError):
+                return await self._write(cells, batch, reclaim=False)
+            await trio.sleep(_RETRY_SECONDS)
 
     async def _try(self, cells: Collection[Cell], puts: list[Put], deletes: list[str]) -> bool:
         expect = {}

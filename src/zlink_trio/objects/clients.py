@@ -11,7 +11,7 @@ from zlink_trio.contracts import NotConfigured, NotFound, Request
 from zlink_trio.contracts.messages import UNDECLARED
 from zlink_trio.contracts.metadata import checked_metadata
 from zlink_trio.objects.calls import Caller
-from zlink_trio.objects.letters import DISCONNECT, PUSH, Letter
+from zlink_trio.objects.letters import DISCONNECT, NO_ARGS, PUSH, Letter
 from zlink_trio.objects.records import ACTOR, SPOT
 from zlink_trio.objects.runtime import Objects
 
@@ -142,7 +142,7 @@ class SpotPublisher(Caller):
         if metadata:
             args["metadata"] = checked_metadata(metadata)
         await trio.lowlevel.checkpoint()
-        await self._leave_turn()
+        await self._leave_turn(NO_ARGS, waits=False)
         objects.multicast.publish(channel, name, content_type, payload, args)
 
 

@@ -11,7 +11,7 @@ from zlink_trio.contracts import InvalidOperation
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.objects import membership
 from zlink_trio.objects.base import Actor
-from zlink_trio.objects.letters import CLOSE, DISCONNECT, Letter
+from zlink_trio.objects.letters import CLOSE, DELETE, DISCONNECT, Letter
 from zlink_trio.objects.marks import Overrun, TimerMark
 from zlink_trio.objects.records import checked_name, label
 from zlink_trio.objects.refs import ActorRef, SpotRef
@@ -48,15 +48,11 @@ class _Context:
     def id(self) -> str:
         return self._cell.id
 
-    def _ref_fields(self) -> tuple[str, str, str, str, str]:
-        cell = self._cell
-        return cell.id, cell.blueprint.type, cell.generation, cell.blueprint.mesh, cell.home.node
-
     async def commit(self) -> None:
         """Save the durable state as it is now. A later failure of this turn goes back to here."""
         turn = _running_turn("commit()")
-        if turn.cell.starting and turn.cell.saved is None:
-            turn.cell.enrol()  # A creation otherwise stores nothing until it has succeeded.
+        if turn.cell.starting:
+            turn.cell.enrol()  # A start otherwise stores nothing until it has succeeded.
         await turn.commit()
 
 
@@ -85,7 +81,7 @@ class SpotContext(_Context):
 
     @property
     def ref(self) -> SpotRef:
-        return SpotRef(*self._ref_fields())
+        return SpotRef(*self._cell.ref_fields())
 
     @property
     def key(self) -> str | None:
@@ -95,7 +91,10 @@ class SpotContext(_Context):
     @property
     def actors(self) -> KeysView[str]:
         """The ids that have a seat, in order: members, and the accepted who are on their way."""
-        return self._cell.seats.keys()
+        spot = self._cell
+        if len(spot.seats) == len(spot.members):
+            return spot.seats.keys()
+        return {id: None for id, seat in spot.seats.items() if not (seat and seat.way_back)}.keys()
 
     @property
     def members(self) -> Mapping[str, Any]:
@@ -138,7 +137,7 @@ class SpotContext(_Context):
             raise InvalidOperation(
                 f"only a turn of {label(spot.key)} can be released, and not as it starts or ends"
             )
-        async with turn.released():
+        async with turn.released(by_application=True):
             yield
 
     def start_timer(
@@ -158,8 +157,8 @@ class SpotContext(_Context):
         """
         spot = self._cell
         first = period if delay is None else delay
-        if first is None or not 0 <= first < math.inf:
-            raise ValueError("a timer needs period=, or a delay= of 0 or more")
+        if not (isinstance(first, int | float) and 0 <= first < math.inf):
+            raise ValueError(f"a timer needs period= or delay= in seconds, not {first!r}")
         function = getattr(method, "__func__", None)
         method_name = getattr(function, "__name__", "")
         if (
@@ -199,14 +198,18 @@ class SpotContext(_Context):
         member = spot.members.get(_id_of(actor))
         if member is None:
             raise InvalidOperation(f"actor {_id_of(actor)!r} is not in {label(spot.key)}")
-        _turn_for(spot).emit(membership.dismiss, (spot, member))
+        membership.dismiss_once_saved(_turn_for(spot), spot, member)
 
-    def close(self) -> None:
-        """Close this Spot once the messages already queued have run. Members leave first."""
+    def close(self, *, delete: bool = False) -> None:
+        """Close this Spot once the messages already queued have run. Members leave first.
+
+        A durable Spot is only unloaded, unless ``delete`` erases what is stored of it.
+        """
         spot = self._cell
         if spot.is_entry:
             raise InvalidOperation("an Entry Spot closes only with its host")
-        order = Letter(CLOSE, spot.key, args={"evict": True, "generation": spot.generation})
+        args = {"evict": True, "generation": spot.generation}
+        order = Letter(DELETE if delete else CLOSE, spot.key, args=args)
         _turn_for(spot).emit(spot.home.receive, (order, spot.stay))
 
     def hold_relocation(self) -> None:
@@ -228,7 +231,7 @@ class ActorContext(_Context):
 
     @property
     def ref(self) -> ActorRef:
-        return ActorRef(*self._ref_fields())
+        return ActorRef(*self._cell.ref_fields())
 
     @property
     def spot_id(self) -> str | None:
@@ -239,7 +242,7 @@ class ActorContext(_Context):
     @property
     def connected(self) -> bool:
         """Whether a session is bound."""
-        return self._cell.attachment is not None
+        return self._cell.attachment is not None or self._cell.rebinding
 
     def push(self, message: object, *, latest: bool = False, compress: bool = False) -> bool:
         """Send to the actor's session, without blocking. Gives false if it has none."""

@@ -28,6 +28,7 @@ async def run(cell: Any, turns: Turns, now: float) -> bool:
     letter: Letter = cell.next_letter()
     objects = turns.objects
     verb = letter.verb
+    turn.has_caller = letter.reply_to is not None and verb != CLIENT_SEND
     if letter.args:
         turn.upstream = letter.args.get("chain", "")
     current_origin.set(turn)

@@ -16,9 +16,10 @@ from zlink_trio.objects import callbacks, membership
 from zlink_trio.objects.base import Closing, ClosingReason
 from zlink_trio.objects.blueprints import INSTANCE
 from zlink_trio.objects.edge import Unbound
+from zlink_trio.objects.holding import seize
 from zlink_trio.objects.letters import Letter
-from zlink_trio.objects.records import SPOT, label
-from zlink_trio.objects.turns import Turn, seize
+from zlink_trio.objects.records import label
+from zlink_trio.objects.turns import Turn
 
 if TYPE_CHECKING:
     from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
@@ -37,7 +38,7 @@ def retire(cell: Any, link: Link | None = None, stay: str = "") -> None:
     cell.starting = cell.live = cell.owned = False
     cell.clear()
     objects.placement.remove(cell)
-    if cell.blueprint.namespace is SPOT:
+    if not cell.is_actor:
         cell.turns.close()
         if cell.timers is not None:
             cell.timers.stop()
@@ -71,13 +72,38 @@ async def dispose(cell: Cell) -> None:
 def lose(cell: Any) -> None:
     """Another node has the object, or may have. Nothing more of it is saved or sent."""
     objects = cell.objects
-    if cell.blueprint.namespace is not SPOT:
+    if cell.is_actor:
+        ledger = cell.turns.ledger
+        tainted = ledger.in_doubt_with(cell) if ledger else []
         cell.withdraw(lost=True)
         objects.sessions.cut(cell, Unbound.LOST)
         if cell.spot is not None:
             objects.spawn(membership.report_absence, cell.spot, cell)
-    retire(cell)
+        for other in tainted:
+            _unload(other)
+    else:
+        _silence(cell)
+    if not cell.gone:
+        retire(cell)
     objects.spawn(dispose, cell)
+
+
+def _silence(cell: Cell) -> None:
+    """End the turns of ``cell`` at once. Its durable members cannot be trusted after that."""
+    members: list[Any] = [other for other in cell.turns.gate().cells if other is not cell]
+    cell.live = False
+    cell.turns.close()
+    for actor in members:
+        if actor.spot is not None:
+            membership.detach(actor)
+        _unload(actor)
+
+
+def _unload(cell: Cell) -> None:
+    """Drop a durable object that may hold half of a turn. The store has all of it, or none."""
+    if not cell.gone:
+        lose(cell)
+        cell.objects.spawn(cell.objects.claims.disown, cell)
 
 
 async def abandon(cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
@@ -88,6 +114,16 @@ async def abandon(cell: Cell, image: bytes | None, ttl: float | None = None) -> 
     await _gone(cell)
 
 
+async def expire(turn: Turn, actor: ActorCell) -> None:
+    """The grace period is over. A durable actor without a session goes only if it is idle."""
+    if actor.had_session or not actor.durable:
+        await end_actor(turn, actor, tell_spot=True)
+    elif actor.turns is not actor.own or actor.inbox or actor.idle_in() > 0:
+        actor.start_grace()
+    else:
+        await end_actor(turn, actor, tell_spot=False)
+
+
 async def end_actor(turn: Turn, actor: ActorCell, *, tell_spot: bool, erase: bool = False) -> None:
     """Destroy an actor in its own turn. A durable one is only unloaded, unless erased."""
     actor.live = actor.had_session = False
@@ -95,7 +131,7 @@ async def end_actor(turn: Turn, actor: ActorCell, *, tell_spot: bool, erase: boo
         await membership.depart(turn, actor, tell_spot=tell_spot)
     except FrameworkError:
         actor.live = not actor.gone
-        if actor.attachment is None and actor.deadline == inf and tell_spot:
+        if actor.attachment is None and actor.deadline == inf and (tell_spot or actor.durable):
             actor.start_grace(_RETRY_SECONDS * 4)
         raise
     actor.objects.sessions.cut(actor, Unbound.DESTROYED)
@@ -111,7 +147,7 @@ async def close_spot(spot: SpotCell, reason: ClosingReason, order: Letter) -> No
             if held and (spot.seats or spot.turns.away):
                 held = False
                 spot.turns.held -= 1
-            async with seize(spot) as turn:
+            async with seize(spot, upstream=order.args.get("chain", "")) as turn:
                 if not spot.seats:
                     keep = spot.durable and reason is not ClosingReason.DELETED
                     await _close(turn, spot, reason, keep=keep)
@@ -145,18 +181,33 @@ async def end_if_idle(spot: SpotCell) -> None:
 
 async def put_away(turn: Turn, cell: Any, closing_deadline: float) -> None:
     """At the host's stop: park what has state and close the rest. Raises if state is lost."""
-    objects = cell.objects
     keep = cell.blueprint.state is not None
     cell.live = False
-    if cell.blueprint.namespace is SPOT:
+    if cell.is_actor:
+        await _park_at_stop(cell, await _final_image(turn, cell) if keep else None)
+    else:
         await _close(turn, cell, ClosingReason.SHUTDOWN, keep=keep, deadline=closing_deadline)
+
+
+async def salvage(cell: Cell) -> None:
+    """A turn outlasts the stop. Keep the state as if that turn had raised where it waits."""
+    if cell.durable:
+        _unload(cell)
         return
-    image = await _final_image(turn, cell) if keep else None
-    objects.sessions.cut(cell, Unbound.LOST)
+    image = cell.image or None
+    if cell.blueprint.state is not None and not cell.starting:
+        image = cell.snapshot()
+    _silence(cell)
+    await _park_at_stop(cell, image)
+
+
+async def _park_at_stop(cell: Any, image: bytes | None) -> None:
     ttl = None
-    if cell.had_session and not cell.durable and cell.blueprint.factory.linger is not None:
-        left = cell.deadline - objects.alarms.now()
-        ttl = max(0.001, min(left, cell.blueprint.factory.linger))
+    if cell.is_actor:
+        cell.objects.sessions.cut(cell, Unbound.LOST)
+        if cell.had_session and not cell.durable and cell.blueprint.factory.linger is not None:
+            left = cell.deadline - cell.objects.alarms.now()
+            ttl = max(0.001, min(left, cell.blueprint.factory.linger))
     await _finish(cell, image, ttl)
 
 
@@ -198,7 +249,7 @@ async def _park_idle(turn: Turn, spot: SpotCell) -> None:
     objects = spot.objects
     term = objects.fence.checked_term
     try:
-        spot.verify(spot.capture())
+        spot.snapshot()
     except FrameworkError as error:
         log.error("%s stays in memory: %s", label(spot.key), error)
         return
@@ -228,11 +279,9 @@ async def _final_image(turn: Turn, cell: Cell) -> bytes | None:
     except FrameworkError as error:
         log.warning("the last changes of %s are undone: %s", label(cell.key), error)
         turn.undo()
-    if cell.durable:
-        return cell.saved
-    image = cell.capture()
-    cell.verify(image)
-    return image
+        if cell.objects.placement.closed_for_good:
+            cell.objects.lifecycle.mark_forced(ForceReason.STATE_NOT_SAVED)
+    return cell.saved if cell.durable else cell.snapshot()
 
 
 async def _finish(cell: Cell, image: bytes | None, ttl: float | None = None) -> None:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Final
 
 import trio
 
-from zlink_trio.contracts import FrameworkError
+from zlink_trio.contracts import DeadlineExceeded, FrameworkError
 from zlink_trio.hosting.lifecycle import ForceReason
 from zlink_trio.objects import endings
 from zlink_trio.objects.blueprints import ACTOR_KIND, ENTRY, INSTANCE, USER
 from zlink_trio.objects.cells import ActorCell, Cell
+from zlink_trio.objects.holding import hold, seize
 from zlink_trio.objects.placement import CLOSED
 from zlink_trio.objects.records import label
 from zlink_trio.objects.relocation import Departure
-from zlink_trio.objects.turns import hold, seize
 from zlink_trio.objects.units import has_own_turns, heads_unit, in_waves, unit_of
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ _ENDED_BY: Final = 0.9
 # Lengths of time, likewise.
 _SETTLING: Final = 0.08  # Busy queues keep idle objects from being parked for at most this.
 _PATIENCE: Final = 0.04  # And rooms that are stuck keep actors from it for this.
+_MOMENT: Final = 0.01
 
 
 class Evacuation:
@@ -52,21 +53,22 @@ class Evacuation:
         objects.placement.closed_for_good = True
         await objects.relocator.wait()
         overtime = min(1.0, self._seconds(_PATIENCE))
+        waits_until = self._at(_SAFE_POINTS_BY)
         departure = Departure(
-            objects, None, self._at(_MOVED_BY), self._at(_SAFE_POINTS_BY), overtime
+            objects, None, self._at(_MOVED_BY), waits_until, waits_until, overtime
         )
         moves = objects.lifecycle.relocate_on_stop
         if moves and departure.waiting():
             await objects.links.wait_for_discovered(
                 min(departure.deadline, trio.current_time() + 2)
             )
-        with trio.move_on_at(self._at(_PARKED_BY)):
+        with trio.move_on_at(self._at(_PARKED_BY)), objects.placement.last_resort():
             for kinds in ((USER, INSTANCE), (ACTOR_KIND,)):
                 if moves:
                     await departure.run()
                 await self._let_queues_settle()
                 await self._put_away(kinds)
-            while len(objects.cells) > len(objects.entries):
+            while len(objects.cells) > len(objects.entries) or objects.router.has_parting():
                 await self._put_away((USER, INSTANCE, ACTOR_KIND))
                 await trio.sleep(0.01)
         with trio.move_on_at(self._at(_ENDED_BY)):
@@ -76,6 +78,10 @@ class Evacuation:
 
     def _seconds(self, share: float) -> float:
         return self._at(share) - self._at(0)
+
+    def _by(self, share: float) -> float:
+        """That point, but a moment from now at the soonest."""
+        return max(self._at(share), trio.current_time() + self._seconds(_MOMENT))
 
     async def _let_queues_settle(self) -> None:
         """Give accepted work a moment to reach the objects that it calls, before any is parked."""
@@ -107,16 +113,27 @@ class Evacuation:
 
     async def _end(self, cell: Cell) -> None:
         try:
-            await _run_dry(cell)
-            async with seize(cell) as turn:
-                if has_own_turns(cell):
-                    await endings.put_away(turn, cell, self._at(_CLOSED_BY))
+            await self._end_in_time(cell)
         except FrameworkError as error:
             if not cell.gone:
                 log.error("%s cannot be parked: %s", label(cell.key), error)
                 self._objects.lifecycle.mark_forced(ForceReason.STATE_NOT_SAVED)
                 await endings.abandon(cell, cell.saved)
         self._begun.discard(cell)
+
+    async def _end_in_time(self, cell: Cell) -> None:
+        with trio.move_on_at(self._by(_SETTLED_BY)):
+            await _run_dry(cell)
+        overrule_at = self._at(_SETTLED_BY)
+        try:
+            async with seize(cell, by=self._by(_CLOSED_BY), overrule_at=overrule_at) as turn:
+                if has_own_turns(cell):
+                    await endings.put_away(turn, cell, self._at(_CLOSED_BY))
+        except DeadlineExceeded as error:
+            if cell.owned and has_own_turns(cell):
+                log.error("%s; it is cut off", error)
+                self._objects.lifecycle.mark_forced(ForceReason.DEADLINE_EXCEEDED)
+                await endings.salvage(cell)
 
     def _report_losses(self) -> None:
         objects = self._objects
@@ -133,6 +150,9 @@ class Evacuation:
 
 async def _run_dry(cell: Cell) -> None:
     """Let the letters that are waiting now have their turns. An actor gets one in each round."""
+    if cell.starting:  # The letter that starts it is put in its mailbox only afterwards.
+        async with hold(cell):
+            pass
     unit = unit_of(cell) if heads_unit(cell) else []
     waiting = [len(actor.inbox or ()) for actor in unit if isinstance(actor, ActorCell)]
     for _ in range(max([bool(cell.inbox), *waiting])):

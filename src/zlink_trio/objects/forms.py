@@ -55,7 +55,7 @@ _SEAT: Final = _row(_TEXT, _TEXT, _TEXT)
 _ARGS: Final[dict[str, Form]] = {
     **dict.fromkeys(("accept", "actor", "actor_type", "chain", "channel", "gateway"), _TEXT),
     **dict.fromkeys(("generation", "mesh", "pool", "text", "topic", "type"), _TEXT),
-    **dict.fromkeys(("binding", "max_payload", "placements"), _INT),
+    **dict.fromkeys(("binding", "max_payload", "placements", "state_version"), _INT),
     "any": _row(_TEXT, _TEXT),
     "metadata": _map(_TEXT),
     "number": _row(_TEXT, _INT),

@@ -7,7 +7,13 @@ from collections.abc import Mapping
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from zlink_trio.contracts import FrameworkError, NotConfigured, NotFound
+from zlink_trio.contracts import (
+    AlreadyExists,
+    FrameworkError,
+    InvalidOperation,
+    NotConfigured,
+    NotFound,
+)
 from zlink_trio.mesh.waiter import ReplyTo, call_deadline
 from zlink_trio.objects.edge import Client, Deliver, Push, Relayed, Unbound
 from zlink_trio.objects.letters import BIND, CHECK, CLIENT_REQUEST, CLIENT_SEND, UNBIND, Letter
@@ -110,6 +116,9 @@ class SessionGateway:
             head, _ = await objects.router.ask(
                 Letter(BIND, binding.key, args=args, deadline=deadline)
             )
+        except (AlreadyExists, InvalidOperation):
+            self.forget(binding)  # Refused: an UNBIND would start the actor's grace period.
+            raise
         except BaseException:
             binding.close()
             raise

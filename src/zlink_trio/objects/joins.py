@@ -5,11 +5,8 @@ No step holds two turns at once, so two actors can swap rooms without a deadlock
 
 from __future__ import annotations
 
-import contextlib
-import uuid
-from collections import deque
 from math import inf
-from typing import TYPE_CHECKING, Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 import orjson
@@ -17,91 +14,28 @@ import trio
 
 from zlink_trio.contracts import (
     CapacityExceeded,
+    DataLost,
     FrameworkError,
     InvalidOperation,
     NotFound,
     TypeMismatch,
     Unavailable,
 )
-from zlink_trio.mesh.waiter import ReplyTo, Waiter
-from zlink_trio.net.alarms import Alarm
+from zlink_trio.mesh.waiter import Waiter
 from zlink_trio.objects import callbacks, membership
 from zlink_trio.objects.base import Join
 from zlink_trio.objects.blueprints import INSTANCE
-from zlink_trio.objects.edge import Push
+from zlink_trio.objects.holding import hold
 from zlink_trio.objects.letters import ADMIT, CLIENT_REQUEST, JOIN, PING, REQUEST, Letter
 from zlink_trio.objects.links import Link, Op
 from zlink_trio.objects.records import ACTOR, SPOT, key_of, label
-from zlink_trio.objects.turns import Turn, hold
+from zlink_trio.objects.seats import Seat, find_seat
+from zlink_trio.objects.turns import Turn
 
 if TYPE_CHECKING:
     from zlink_trio.objects.cells import ActorCell, SpotCell
 
 Encoded: TypeAlias = tuple[str, str, bytes]  # Packet name, content type, payload.
-
-MAX_MISSED: Final = 4096
-
-
-class Seat(Alarm):
-    """A place held for an accepted actor. It keeps the room on this node until the actor is in.
-
-    Broadcasts made meanwhile are kept, so that the join's reply and the later pushes leave no gap.
-    """
-
-    __slots__ = ("actor_id", "actor_type", "missed", "spot", "taken", "token")
-
-    def __init__(self, spot: SpotCell, actor_id: str, actor_type: str, deadline: float) -> None:
-        super().__init__(spot.objects.alarms)
-        self.spot = spot
-        self.actor_id = actor_id
-        self.actor_type = actor_type
-        self.token = uuid.uuid4().hex
-        self.missed: deque[Push] = deque(maxlen=MAX_MISSED)
-        self.taken = False
-        spot.seats[actor_id] = self
-        spot.turns.away += 1
-        self.set(deadline)
-
-    def take(self) -> None:
-        """The actor is coming: from here on, the seat does not time out."""
-        self.taken = True
-        self.clear()
-
-    def close(self) -> None:
-        self.spot.turns.away -= 1
-
-    def withdraw(self) -> None:
-        """Free the seat without a word to the room."""
-        self.take()
-        self.close()
-        membership.free_seat(self.spot, self.actor_id)
-
-    def ring(self) -> None:
-        self.give_up()
-
-    def give_up(self) -> None:
-        self.take()
-        self.spot.objects.spawn(self._abort)
-
-    async def _abort(self) -> None:
-        spot = self.spot
-        with contextlib.suppress(Unavailable):
-            async with hold(spot) as turn:
-                self.withdraw()
-                async with spot.objects.moves.stand_in(self.actor_type, self.actor_id) as actor:
-                    await callbacks.notify(turn, spot, "on_actor_left", actor)
-
-
-def find_seat(link: Link, args: Any) -> Seat | None:
-    """The free seat that ``[spot key, actor id, token]`` names."""
-    spot: Any = link.objects.cells.get(args[0])
-    seat: Seat | None = spot and spot.seats.get(args[1])
-    return seat if seat and seat.token == args[2] and not seat.taken else None
-
-
-def unseat(link: Link, args: Any, body: bytes, reply_to: ReplyTo) -> None:
-    if seat := find_seat(link, args):
-        seat.give_up()
 
 
 async def admit(turn: Turn, letter: Letter) -> None:
@@ -119,6 +53,12 @@ async def admit(turn: Turn, letter: Letter) -> None:
         raise InvalidOperation(
             f"the node of {label(spot.key)} has no actor type {args['actor_type']!r} in this mesh"
         )
+    if blueprint.state is not None and blueprint.state.version < args.get("state_version", 0):
+        problem = f"the node of {label(spot.key)} runs older code than actor {actor_id!r} needs"
+        if "pool" not in args:
+            raise DataLost(problem)
+        letter.reply(orjson.dumps({"outdated": spot.home.node}))
+        return
     if spot.seats.get(actor_id) is not None:
         await _wait_for_old_seat(turn, spot, actor_id, letter.deadline)
     member = actor_id in spot.members
@@ -136,6 +76,8 @@ async def admit(turn: Turn, letter: Letter) -> None:
         content_type, body = await callbacks.ask(spot, "on_actor_join", letter, actor_id=actor_id)
     finally:
         spot.admitting -= not member
+    if (actor_id in spot.seats) != member:  # While on_actor_join had released the turn.
+        raise Unavailable(f"a later join of actor {actor_id!r} came first", may_have_run=True)
     turn.settle()
     where = None
     if not member:
@@ -149,10 +91,7 @@ async def admit(turn: Turn, letter: Letter) -> None:
             seat.withdraw()  # The acceptance itself was rolled back.
         letter.fail(error)
 
-    if spot.durable:
-        turn.emit(letter.reply, (head, body), not_saved, settled=True)
-    else:
-        turn.emit(letter.reply, (head, body), letter.fail, settled=True)
+    turn.emit(letter.reply, (head, body), not_saved if spot.durable else letter.fail, settled=True)
 
 
 async def _wait_for_old_seat(turn: Turn, spot: SpotCell, actor_id: str, deadline: float) -> None:
@@ -175,7 +114,7 @@ class Admission:
 async def follow(turn: Turn, letter: Letter, wanted: Join[Any]) -> None:
     """Carry out the ``Join`` that a handler returned."""
     cell = letter.cell
-    if cell.blueprint.namespace is SPOT:
+    if not cell.is_actor:
         raise InvalidOperation("only an actor handler can return zl.Join")
     await join(turn, letter, wanted, cell.objects.encode_optional(wanted.request))
 
@@ -184,15 +123,18 @@ async def join(turn: Turn, letter: Letter, wanted: Join[Any], request: Encoded) 
     """The actor's side. Its later letters wait until this has answered ``letter``."""
     actor: ActorCell = letter.cell
     objects = actor.objects
-    deadline = min(letter.deadline, objects.alarms.now() + actor.home.timeout)
+    deadline = letter.deadline
+    if deadline == inf:
+        deadline = objects.alarms.now() + actor.home.timeout
     admission = None
     try:
         async with turn.released():
             # The room's turn is not held, but the actor's is: a call back to it is still a cycle.
-            args = {
+            args: dict[str, Any] = {
                 "actor": actor.id,
                 "actor_type": actor.blueprint.type,
                 "mesh": actor.blueprint.mesh,
+                "state_version": actor.blueprint.state.version if actor.blueprint.state else 0,
                 "chain": turn.chain(),
                 "accept": letter.content_type or request[1] or "application/json",
                 **objects.meters.carrier("spot", request[0] or "join"),
@@ -204,6 +146,9 @@ async def join(turn: Turn, letter: Letter, wanted: Join[Any], request: Encoded) 
                 sent = Letter(ADMIT, key, *request, activate, dict(args), None, deadline)
                 head, body = await objects.router.ask(sent)
                 answer = orjson.loads(head)
+                if answer and "outdated" in answer:  # A new room must go to another node.
+                    args["refused"] = [*args.get("refused", ()), answer["outdated"]]
+                    return None
                 return answer and Admission(answer["seat"], answer["content"].encode(), body)
 
             if wanted.spot_type:
@@ -223,10 +168,10 @@ async def join(turn: Turn, letter: Letter, wanted: Join[Any], request: Encoded) 
         raise
     answers = letter.verb in (REQUEST, CLIENT_REQUEST, JOIN)
     reply = (admission.content_type, admission.reply) if answers else (b"", b"")
-    if turn.holding and not actor.gone:
-        turn.emit(letter.reply, reply, letter.fail, settled=True)
-    else:
+    if actor.gone:
         letter.reply(*reply)
+    else:  # After what the room's on_actor_joined has changed is saved.
+        Turn(actor, actor.turns).emit(letter.reply, reply, letter.fail)
 
 
 async def _go(turn: Turn, actor: ActorCell, node: str, seat_name: Any, deadline: float) -> None:
@@ -249,6 +194,8 @@ async def _go(turn: Turn, actor: ActorCell, node: str, seat_name: Any, deadline:
         seat.give_up()
         raise
     await membership.enter(actor, seat.spot, seat)
+    if actor.gone:
+        raise Unavailable(f"{label(actor.key)} is no longer on this node")
 
 
 async def _emigrate(turn: Turn, actor: ActorCell, link: Link, seat: Any, deadline: float) -> None:
@@ -263,10 +210,7 @@ async def _emigrate(turn: Turn, actor: ActorCell, link: Link, seat: Any, deadlin
     told = "on_actor_left" in source.blueprint.callbacks
     if told:
         await objects.moves.try_out(turn, actor, link, deadline)
-    await membership.depart(turn, actor)
-    way_back = None
-    if not (source.is_entry or source.gone):
-        way_back = Seat(source, actor.id, actor.blueprint.type, inf)
+    way_back = await membership.depart(turn, actor, keep_seat=not source.is_entry)
     # This goes ahead of the actor's other letters, and is answered once it has taken its seat.
     seated = Waiter(objects.alarms, deadline + link.timeout)
     ping = Letter(PING, actor.key, reply_to=seated)

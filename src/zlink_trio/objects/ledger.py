@@ -3,10 +3,14 @@
 A commit point only takes an image of the durable state; the next turn can start at once. One write
 at a time carries the latest images to the store, and then lets out all that was produced before
 them, in order. So turns in a row share a write.
+
+A failed write undoes its turns only if that loses nothing: each has a caller to tell, and all the
+state that they could change rolls back. Any other write is repeated.
 """
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -25,9 +29,24 @@ Output: TypeAlias = tuple[
 
 
 class Ledger:
-    """``cells`` are the durable objects that these turns may change."""
+    """``cells`` are the durable objects that these turns may change.
 
-    __slots__ = ("_dirty", "_open", "_sealed", "_spoiled", "_turns", "_writing", "cells")
+    ``images`` is the write under way, and ``sending`` says that the store has it just now.
+    """
+
+    __slots__ = (
+        "_dirty",
+        "_open",
+        "_sealed",
+        "_sealed_untold",
+        "_spoiled",
+        "_turns",
+        "_writing",
+        "_writing_untold",
+        "cells",
+        "images",
+        "sending",
+    )
 
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
@@ -37,6 +56,9 @@ class Ledger:
         self._dirty: dict[Cell, bytes] = {}
         self._writing: list[Output] | None = None  # What waits for the write under way.
         self._spoiled: FrameworkError | None = None
+        self._sealed_untold = self._writing_untold = False  # Nobody would hear of their failure.
+        self.images: dict[Cell, bytes] = {}
+        self.sending = False
 
     def hold(self, output: Output, in_turn: bool) -> None:
         if in_turn and (self.cells or self._spoiled):
@@ -45,7 +67,7 @@ class Ledger:
             self._sealed.append(output)
             self._advance()
 
-    def settle(self, last: Output | None = None) -> None:
+    def settle(self, last: Output | None = None, told: bool = False) -> None:
         """Take the images, with ``last`` to follow. If one cannot be saved, raise, unchanged."""
         if self._spoiled is not None:
             raise self._spoiled.copy()
@@ -59,6 +81,8 @@ class Ledger:
                 changed.append((cell, image))
         for cell, image in changed:
             cell.image = self._dirty[cell] = image
+        if not told and (changed or self._open or last):
+            self._sealed_untold = True
         if self._open:
             self._sealed += self._open
             self._open = []
@@ -89,21 +113,35 @@ class Ledger:
         dropped, self._sealed, self._open = self._sealed + self._open, [], []
         self._dirty.clear()
         self.cells.clear()
+        self.images = {}  # Its room's members may commit newer ones from here on.
         _refuse(dropped, _lost())
 
-    @property
-    def closed(self) -> bool:
-        return self._turns.closed
+    def in_doubt_with(self, cell: Cell) -> list[Cell]:
+        """The others that were in one write with ``cell``, which the store may or may not hold."""
+        doubted = [c for c in self.cells if c.unsure or (self.sending and c in self.images)]
+        return [other for other in doubted if other is not cell] if cell in doubted else []
 
     @property
     def dirty_bytes(self) -> int:
         return sum(map(len, self._dirty.values()))
 
-    def begin_write(self) -> dict[Cell, bytes]:
-        """The images to save. All that was sealed by now waits for them."""
+    @property
+    def can_be_undone(self) -> bool:
+        running = self._turns.current
+        if self._writing_untold or self._sealed_untold or (running and not running.has_caller):
+            return False
+        return all(cell.rolls_back_whole() for cell in itertools.islice(self.cells, 1))
+
+    def begin_write(self) -> None:
+        """Set ``images``. All that was sealed by now waits for them."""
         self._writing, self._sealed = self._sealed, []
-        images, self._dirty = self._dirty, {}
-        return images
+        self._writing_untold, self._sealed_untold = self._sealed_untold, False
+        self.images, self._dirty = self._dirty, {}
+
+    def landed(self) -> None:
+        for cell, image in self.images.items():
+            cell.saved, cell.unsure = image, False
+        self.images = {}
 
     def written(self) -> None:
         outputs = self._writing or []
@@ -115,9 +153,9 @@ class Ledger:
         self._writing = None
         self._advance()
 
-    def write_failed(self, images: dict[Cell, bytes], cause: FrameworkError | None) -> None:
+    def write_failed(self, cause: FrameworkError | None) -> None:
         """Every turn since the last good write built on state that is not saved: all fail."""
-        if self.closed:
+        if self._turns.closed:
             self.written()
             return
         error = _lost()
@@ -127,10 +165,9 @@ class Ledger:
                 "the state could not be saved", detail=str(cause), may_have_run=True
             )
         outputs, self._sealed = (self._writing or []) + self._sealed, []
-        for cell in (*images, *self._dirty):
+        for cell in (*self.images, *self._dirty):
             cell.image = cell.saved or cell.image
-            cell.unsure = cell.unsure or (cause is not None and cause.may_have_run)
-        self._dirty.clear()
+        self.images, self._dirty = {}, {}
         if self._turns.current is None:
             self.undo()
         elif self.cells:
@@ -147,7 +184,7 @@ class Ledger:
             self._writing = []
             objects.saver.add(self)
             return
-        outputs, self._sealed = self._sealed, []
+        outputs, self._sealed, self._sealed_untold = self._sealed, [], False
         for action, arguments, _ in outputs:
             action(*arguments)
         needed = self.cells or self._sealed or self._spoiled or self._turns.closed

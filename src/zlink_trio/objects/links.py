@@ -5,9 +5,10 @@ The local node is a link like any other, so that each rule is written once for n
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 FACTS = "objects"
 _LETTER = 64
+_BARRIER_SECONDS = 1.0
 _KEPT_HEADS = 4096
 _KEPT_HEAD_BYTES = 256
 
@@ -195,6 +197,17 @@ class Links:
     async def wait_for_discovered(self, deadline: float) -> None:
         for link in self.local.values():
             await link.mesh.wait_for_discovered(deadline)
+
+    async def barrier(self, links: Iterable[Link]) -> None:
+        """Wait for one round trip on each link."""
+        deadline = self._objects.alarms.now() + _BARRIER_SECONDS
+        waiters = []
+        for link in links:
+            waiters.append(Waiter(self._objects.alarms, deadline))
+            link.ask(Op.BARRIER, None, b"", deadline, waiters[-1])
+        for waiter in waiters:
+            with contextlib.suppress(FrameworkError):
+                await waiter.wait()
 
     def _peer_changed(self, mesh: MeshNode, peer: Peer) -> None:
         if peer.ready:

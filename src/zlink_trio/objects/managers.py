@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import uuid
 from collections.abc import Callable
-from typing import Any, Final, Generic, TypeVar, final, overload
+from typing import TYPE_CHECKING, Any, Final, Generic, TypedDict, TypeVar, Unpack, final, overload
 
 import orjson
 
@@ -14,12 +15,28 @@ from zlink_trio.contracts.messages import UNDECLARED, reply_type
 from zlink_trio.objects.base import Join
 from zlink_trio.objects.calls import Caller
 from zlink_trio.objects.letters import CLOSE, CREATE, DELETE, FIND, JOIN, Letter
-from zlink_trio.objects.records import ACTOR, SPOT, checked_name, key_of
+from zlink_trio.objects.records import ACTOR, SPOT, ObjectRecord, checked_name, key_of
 from zlink_trio.objects.refs import ActorRef, Creation, Ref, SpotRef
+
+if TYPE_CHECKING:
+    from zlink_trio.objects.refs import Answered
 
 T = TypeVar("T")
 
 _ENTRY_ID: Final = re.compile(r".*-entry-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.DOTALL)
+
+
+class _Call(TypedDict, total=False):
+    mesh: str | None
+    timeout: float | None
+
+
+class _SpotCall(_Call, total=False):
+    key: str | None
+
+
+class _NewSpotCall(_SpotCall, total=False):
+    spot_id: str | None
 
 
 class _Manager(Caller, Generic[Ref]):
@@ -27,32 +44,33 @@ class _Manager(Caller, Generic[Ref]):
 
     async def find(self, object_id: str, /) -> Ref | None:
         """The object's ref, or ``None``. It neither creates nor wakes anything."""
-        key = self._key(object_id)
-        try:
-            head, _ = await self._ask(Letter(FIND, key), None)
-        except NotFound:
-            record = await self._objects.claims.read(key)
-            if record is None or not record.stored:
-                return None
-            return self._ref(object_id, record.type, record.generation, record.mesh, "")
-        return self._ref(*orjson.loads(head)["ref"])
+        found = await self._reach(FIND, self._key(object_id), self._deadline(None))
+        if isinstance(found, ObjectRecord):
+            return self._ref(object_id, found.type, found.generation, found.mesh, "")
+        return None if found is None else self._ref(*orjson.loads(found)["ref"])
 
     async def delete(self, object_id: str, /, *, timeout: float | None = None) -> bool:
         """End the object and erase what is stored of it. Gives whether there was anything."""
         key = self._key(object_id)
-        claims = self._objects.claims
+        objects = self._objects
         deadline = self._deadline(timeout)
-        while True:
-            try:
-                left = max(0.001, deadline - self._objects.alarms.now())
-                await self._ask(Letter(DELETE, key), left)
+        while isinstance(found := await self._reach(DELETE, key, deadline), ObjectRecord):
+            listing = await objects.pools.stored_listing(key, found.type)
+            if key not in objects.cells and await objects.claims.erase_unowned(key, found, listing):
                 return True
-            except NotFound:
-                record = await claims.read(key)
-                if record is None or not record.stored:
-                    return False
-                if key not in self._objects.cells and await claims.erase_unowned(key, record):
-                    return True
+        return found is not None
+
+    async def _reach(self, verb: int, key: str, deadline: float) -> bytes | ObjectRecord | None:
+        """The answer of a live object, or else the record of a stored one."""
+        seen = None
+        while True:
+            with contextlib.suppress(NotFound):
+                left = max(0.001, deadline - self._objects.alarms.now())
+                return (await self._ask(Letter(verb, key), left))[0]
+            record = await self._objects.claims.read(key)
+            if record is None or record.host is None or record == seen:
+                return record if record is not None and record.stored else None
+            seen = record  # It may have been resumed since it was asked.
 
     async def _create(
         self, object_type: str, object_id: str, request: object, timeout: float | None, **args: Any
@@ -67,10 +85,15 @@ class _Manager(Caller, Generic[Ref]):
         answer = orjson.loads(head)
         reply = None
         if answer["created"]:
-            reply = self._reply_to(request, UNDECLARED, answer["content"].encode(), body)
+            creator = "on_create" if self._namespace is SPOT else "on_create_actor"
+            reply = self._reply_to(request, UNDECLARED, answer["content"].encode(), body, creator)
         return Creation(self._ref(*answer["ref"]), answer["created"], reply)
 
     async def _close(self, ref: SpotRef | ActorRef, timeout: float | None) -> bool:
+        if not isinstance(ref, SpotRef | ActorRef):
+            raise TypeError(
+                f"this takes a ref, not a {type(ref).__name__}: use find(id) or a Creation's ref"
+            )
         letter = Letter(CLOSE, self._key(ref.id), args={"generation": ref.generation})
         try:
             head, _ = await self._ask(letter, timeout)
@@ -78,11 +101,11 @@ class _Manager(Caller, Generic[Ref]):
             return False
         return bool(head)
 
-    def _reply_to(self, request: object, reply: Any, content_type: bytes, body: bytes) -> Any:
+    def _reply_to(self, request: object, reply: Any, form: bytes, body: bytes, of: str) -> Any:
         if reply is UNDECLARED:
             cls: type = type(request)
             reply = reply_type(cls)
-        return None if reply is UNDECLARED else self._decode(reply, content_type, body)
+        return None if reply is UNDECLARED else self._decode(reply, form, body, f" of {of}")
 
 
 @final
@@ -96,6 +119,14 @@ class SpotManager(_Manager[SpotRef]):
     _namespace = SPOT
     _ref = SpotRef
 
+    @overload
+    async def create(
+        self, spot_type: str, request: Request[T], **call: Unpack[_NewSpotCall]
+    ) -> Answered[SpotRef, T]: ...
+    @overload
+    async def create(
+        self, spot_type: str, request: object = None, **call: Unpack[_NewSpotCall]
+    ) -> Creation[SpotRef]: ...
     async def create(
         self,
         spot_type: str,
@@ -107,11 +138,21 @@ class SpotManager(_Manager[SpotRef]):
         timeout: float | None = None,
     ) -> Creation[SpotRef]:
         """Make a Spot under a new UUID, or under ``spot_id`` if that is free."""
+        if isinstance(request, str):
+            raise TypeError("the second argument is on_create's request; pass an id as spot_id=")
         spot_id = str(uuid.uuid4()) if spot_id is None else spot_id
         return await self._create(
             spot_type, spot_id, request, timeout, only_new=True, pool=key, mesh=mesh
         )
 
+    @overload
+    async def get_or_create(
+        self, spot_type: str, spot_id: str, request: Request[T], **call: Unpack[_SpotCall]
+    ) -> Answered[SpotRef, T | Any]: ...
+    @overload
+    async def get_or_create(
+        self, spot_type: str, spot_id: str, request: object = None, **call: Unpack[_SpotCall]
+    ) -> Creation[SpotRef]: ...
     async def get_or_create(
         self,
         spot_type: str,
@@ -139,6 +180,14 @@ class ActorManager(_Manager[ActorRef]):
     _namespace = ACTOR
     _ref = ActorRef
 
+    @overload
+    async def create(
+        self, actor_type: str, actor_id: str, request: Request[T], **call: Unpack[_Call]
+    ) -> Answered[ActorRef, T]: ...
+    @overload
+    async def create(
+        self, actor_type: str, actor_id: str, request: object = None, **call: Unpack[_Call]
+    ) -> Creation[ActorRef]: ...
     async def create(
         self,
         actor_type: str,
@@ -150,6 +199,14 @@ class ActorManager(_Manager[ActorRef]):
     ) -> Creation[ActorRef]:
         return await self._create(actor_type, actor_id, request, timeout, only_new=True, mesh=mesh)
 
+    @overload
+    async def get_or_create(
+        self, actor_type: str, actor_id: str, request: Request[T], **call: Unpack[_Call]
+    ) -> Answered[ActorRef, T | Any]: ...
+    @overload
+    async def get_or_create(
+        self, actor_type: str, actor_id: str, request: object = None, **call: Unpack[_Call]
+    ) -> Creation[ActorRef]: ...
     async def get_or_create(
         self,
         actor_type: str,
@@ -209,4 +266,4 @@ class ActorManager(_Manager[ActorRef]):
         head, body = await self._ask(
             Letter(JOIN, self._key(actor_id), *encoded, None, args), timeout
         )
-        return self._reply_to(request, reply, head, body)
+        return self._reply_to(request, reply, head, body, "on_actor_join")

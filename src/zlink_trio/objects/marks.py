@@ -32,8 +32,8 @@ class Tick:
 
 
 def _positive(_: object, field: attrs.Attribute[Any], value: float | None) -> None:
-    if value is not None and not 0 < value < math.inf:
-        raise ValueError(f"a timer's {field.name} must be above 0, not {value!r}")
+    if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise ValueError(f"a timer's {field.name} must be above 0, as a number, not {value!r}")
 
 
 @attrs.frozen

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+from math import inf
 from typing import TYPE_CHECKING
 
 from zlink_trio.contracts import FrameworkError, Unavailable
 from zlink_trio.objects import callbacks
 from zlink_trio.objects.edge import Unbound
+from zlink_trio.objects.holding import hold
 from zlink_trio.objects.letters import LEAVE, Letter
 from zlink_trio.objects.records import label
-from zlink_trio.objects.turns import Turn, hold
+from zlink_trio.objects.seats import Seat, free_seat
+from zlink_trio.objects.turns import Turn
 
 if TYPE_CHECKING:
     from zlink_trio.objects.cells import ActorCell, SpotCell
-    from zlink_trio.objects.joins import Seat
 
 
 def attach(actor: ActorCell, spot: SpotCell) -> None:
@@ -39,26 +41,17 @@ def detach(actor: ActorCell) -> None:
         free_seat(spot, actor.id)
 
 
-def free_seat(spot: SpotCell, actor_id: str) -> None:
-    del spot.seats[actor_id]
-    spot.objects.pools.update(spot)
-    if not spot.seats:
-        spot.start_idling()
-
-
 def strand(actor: ActorCell) -> None:
     """The actor's room has left this node without it. Its client must connect and join again."""
     objects = actor.objects
     detach(actor)
-    if actor.durable and actor.saved is not None:
-        actor.image = actor.saved  # What the room had yet to commit went with it.
-        actor.unsure = True
-        actor.roll_back()
     attach(actor, objects.entries[actor.blueprint.mesh])
     objects.sessions.cut(actor, Unbound.LOST)
 
 
-async def depart(turn: Turn, actor: ActorCell, *, tell_spot: bool = True) -> None:
+async def depart(
+    turn: Turn, actor: ActorCell, *, tell_spot: bool = True, keep_seat: bool = False
+) -> Seat | None:
     """Leave the Spot, in the actor's own turn, and end that turn. If it raises, nothing changed.
 
     The actor is then in no Spot, and nothing moves it until ``enter``.
@@ -67,6 +60,10 @@ async def depart(turn: Turn, actor: ActorCell, *, tell_spot: bool = True) -> Non
     spot = actor.spot
     if spot is None:
         raise Unavailable(f"{label(actor.key)} is no longer on this node")
+    way_back = None
+    if keep_seat:
+        way_back = Seat(spot, actor.id, actor.blueprint.type, inf)
+        way_back.way_back = True
     detach(actor)
     if tell_spot:
         await callbacks.notify(turn, spot, "on_actor_left", actor)
@@ -79,6 +76,7 @@ async def depart(turn: Turn, actor: ActorCell, *, tell_spot: bool = True) -> Non
     actor.turns = actor.own
     actor.own.away += 1
     turn.end()
+    return way_back
 
 
 async def enter(
@@ -123,6 +121,19 @@ def dismiss(spot: SpotCell, actor: ActorCell) -> None:
     """Have a member leave before its next letter."""
     if actor.spot is spot and not (actor.inbox and actor.inbox[0].verb == LEAVE):
         actor.enqueue(Letter(LEAVE, actor.key, args={"spot": spot.key}), first=True)
+
+
+def dismiss_once_saved(turn: Turn, spot: SpotCell, actor: ActorCell) -> None:
+    """Have a member leave if ``turn`` stands. Until that is known, its letters wait."""
+
+    def decided(failure: FrameworkError | None = None) -> None:
+        actor.leaving -= 1
+        if failure is None:
+            dismiss(spot, actor)
+        actor.offer()
+
+    actor.leaving += 1
+    turn.emit(decided, (), decided)
 
 
 async def send_home(turn: Turn, actor: ActorCell) -> None:

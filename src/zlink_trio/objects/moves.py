@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import uuid
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
@@ -21,8 +21,8 @@ from zlink_trio.contracts import (
     Unavailable,
 )
 from zlink_trio.contracts.origin import current_origin
-from zlink_trio.mesh.waiter import ReplyTo, Waiter
-from zlink_trio.objects import activation, endings, joins
+from zlink_trio.mesh.waiter import ReplyTo
+from zlink_trio.objects import activation, endings, seats
 from zlink_trio.objects.arrivals import Arrival
 from zlink_trio.objects.base import ClosingReason
 from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("zlink.objects")
 
 _PART_BYTES: Final = 2**20
-_BARRIER_SECONDS: Final = 1.0
 
 
 class Moves:
@@ -47,7 +46,7 @@ class Moves:
         receivers = objects.links.receivers
         receivers[Op.PART] = self._part_came
         receivers[Op.ARRIVE] = self._parcel_came
-        receivers[Op.UNSEAT] = joins.unseat
+        receivers[Op.UNSEAT] = seats.unseat
         objects.links.on_loss.append(self._forget_parts)
 
     async def send(
@@ -66,7 +65,7 @@ class Moves:
         await self._flush_pushes(cells, target)
         if any(cell.gone or not cell.owned for cell in cells):
             raise Unavailable(f"{label(cells[0].key)} is no longer on this node")
-        images = [cell.saved if cell.durable and cell.saved else _image(cell) for cell in cells]
+        images = [cell.saved if cell.durable and cell.saved else cell.snapshot() for cell in cells]
         entries = [_entry(cell, image) for cell, image in zip(cells, images, strict=True)]
         parcel = {"cells": entries, "seat": seat, "chain": turn.chain()}
         term = objects.fence.checked_term
@@ -84,7 +83,7 @@ class Moves:
                 raise
         if cells[0].blueprint.subscriptions:
             # An event that reached the target before the Spot did may still be on its way here.
-            await self._barrier(objects.links.remote())
+            await objects.links.barrier(objects.links.remote())
         if first is not None:
             cells[0].enqueue(first, first=True)
         self._depart(cells, entries, target)
@@ -92,7 +91,7 @@ class Moves:
 
     async def try_out(self, turn: Turn, actor: ActorCell, target: Link, deadline: float) -> None:
         """Have ``target`` build the actor and throw it away. Raises what a move would."""
-        image = _image(actor)
+        image = actor.snapshot()
         parcel = {"cells": [_entry(actor, image)], "trial": True, "chain": turn.chain()}
         await self._ship(target, parcel, image, deadline)
 
@@ -121,18 +120,9 @@ class Moves:
         """Wait until the gateways have what was pushed from here, before the target can push."""
         gateways = [c.attachment.link for c in cells if isinstance(c, ActorCell) and c.attachment]
         near = (target, cells[0].home)
-        await self._barrier(link for link in dict.fromkeys(gateways) if link not in near)
-
-    async def _barrier(self, links: Iterable[Link]) -> None:
-        """Wait for one round trip on each link."""
-        deadline = self._objects.alarms.now() + _BARRIER_SECONDS
-        waiters = []
-        for link in links:
-            waiters.append(Waiter(self._objects.alarms, deadline))
-            link.ask(Op.BARRIER, None, b"", deadline, waiters[-1])
-        for waiter in waiters:
-            with contextlib.suppress(FrameworkError):
-                await waiter.wait()
+        await self._objects.links.barrier(
+            link for link in dict.fromkeys(gateways) if link not in near
+        )
 
     async def _ship(
         self, target: Link, parcel: dict[str, Any], body: bytes, deadline: float
@@ -186,12 +176,6 @@ class Moves:
         parts = self._parts.get(link, {}).pop(parcel["cells"][0]["stay"], ())
         arrival = Arrival(link, parcel, b"".join((body, *parts)))
         self._objects.spawn(arrival.run, reply_to)
-
-
-def _image(cell: Cell) -> bytes:
-    image = cell.capture()
-    cell.verify(image)
-    return image
 
 
 def _entry(cell: Cell, image: bytes) -> dict[str, Any]:

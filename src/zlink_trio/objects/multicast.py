@@ -1,12 +1,13 @@
 """Logical Multicast: one copy to each node of a channel, then one to each subscribed Spot there.
 
-While a subscriber moves, an event may reach both its nodes. Events are numbered for each publisher,
-and the new node skips those that the old one has passed on.
+While a subscriber changes nodes, an event may reach both. Events are numbered for each publisher,
+and a Spot takes only numbers above the last that it, or its last node, has heard.
 """
 
 from __future__ import annotations
 
 import uuid
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from zlink_trio.contracts import NotFound
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from zlink_trio.objects.runtime import Objects
 
 _CATCH_UP_SECONDS = 5.0
+_PUBLISHERS_KEPT = 16  # By each Spot, of those that are no longer linked.
 
 
 class Multicast:
@@ -55,20 +57,39 @@ class Multicast:
 
     def last_heard(self, spot: SpotCell) -> Letter:
         """The letter that ends the events which a moving Spot takes along."""
-        return Letter(CAUGHT_UP, spot.key, args=dict(self._heard.values()) | (spot.heard or {}))
+        return Letter(CAUGHT_UP, spot.key, args=_latest(spot.heard, dict(self._heard.values())))
+
+    def is_news(self, spot: SpotCell, letter: Letter) -> bool:
+        publisher, number = letter.args["number"]
+        heard = spot.heard = spot.heard or {}
+        if number <= heard.get(publisher, 0):
+            return False
+        heard[publisher] = number
+        if len(heard) > _PUBLISHERS_KEPT + len(self._heard):
+            linked = dict(self._heard.values())
+            del heard[next(gone for gone in heard if gone not in linked)]
+        return True
+
+    async def skip_earlier(self, spot: SpotCell) -> None:
+        """Keep from a resumed Spot the events on their way here: it may have heard them before."""
+        await self._objects.links.barrier(self._objects.links.remote())
+        spot.catching_up = None
 
     def expect(self, spot: SpotCell) -> None:
         """Keep the events for an arriving Spot until those from its last node are in."""
         spot.catching_up = []
         spot.turns.away += 1
-        self._objects.later(_CATCH_UP_SECONDS, lambda: self.caught_up(spot, {}))
+        self._objects.later(_CATCH_UP_SECONDS, lambda: self.caught_up(spot, None))
 
-    def caught_up(self, spot: SpotCell, heard: Any) -> None:
+    def caught_up(self, spot: SpotCell, heard: Mapping[str, int] | None) -> None:
+        """Without word from its last node, the kept events may be repeats, and are dropped."""
+        if spot.starting:
+            return  # It is being resumed: this was meant for a stay that has ended.
         letters, spot.catching_up = spot.catching_up, None
         if letters is not None and not spot.gone:
             spot.turns.away -= 1
-            spot.heard = dict(heard)
-            for letter in letters:
+            spot.heard = _latest(spot.heard, heard)
+            for letter in letters if heard is not None else ():
                 self._offer(spot, letter)
 
     def _event_came(self, link: Link, fields: Any, body: bytes, reply_to: ReplyTo) -> None:
@@ -88,12 +109,14 @@ class Multicast:
             else:
                 self._objects.meters.dropped(spot, letter, "backpressure")
             return
-        if spot.heard:
-            publisher, number = letter.args["number"]
-            if number <= spot.heard.get(publisher, 0):
-                return
-            spot.heard.pop(publisher, None)
         spot.accept(letter)
 
     def _forget(self, link: Link) -> None:
         self._heard.pop(link, None)
+
+
+def _latest(ours: dict[str, int] | None, theirs: Mapping[str, int] | None) -> dict[str, int]:
+    merged = dict(ours or {})
+    for publisher, number in (theirs or {}).items():
+        merged[publisher] = max(number, merged.get(publisher, 0))
+    return merged

@@ -11,7 +11,7 @@ from zlink_trio.contracts import AlreadyExists, InvalidOperation, NotFound
 from zlink_trio.objects import endings, joins, letters, membership
 from zlink_trio.objects.base import ClosingReason, Join
 from zlink_trio.objects.letters import Letter
-from zlink_trio.objects.records import SPOT, label
+from zlink_trio.objects.records import label
 
 if TYPE_CHECKING:
     from zlink_trio.objects.cells import Cell
@@ -22,14 +22,14 @@ _TIME_TO_BIND = 5.0
 
 def describe(cell: Cell, **more: Any) -> bytes:
     """The fields of a ref to ``cell``."""
-    blueprint = cell.blueprint
-    fields = (cell.id, blueprint.type, cell.generation, blueprint.mesh, cell.home.node)
-    return orjson.dumps({"ref": fields, **more})
+    return orjson.dumps({"ref": cell.ref_fields(), **more})
 
 
 def answer_at_once(cell: Any, letter: Letter) -> bool:
     """Deal with a letter that needs no turn, so that a turn may ask about its own Spot."""
     verb = letter.verb
+    if verb == letters.EVENT:
+        return cell.is_actor or not cell.objects.multicast.is_news(cell, letter)
     if verb == letters.FLUSH:
         letter.reply(body=orjson.dumps((cell.blueprint.mesh, cell.home.node, cell.stay)))
     elif verb == letters.FIND:
@@ -65,7 +65,7 @@ async def carry_out(turn: Turn, letter: Letter) -> None:
             if letter.args["spot"] == cell.spot.key:
                 await membership.send_home(turn, cell)
         case letters.PING:
-            letter.reply()
+            turn.emit(letter.reply, (), letter.fail, settled=True)
         case letters.BIND:
             await sessions.bind(turn, cell, letter)
         case letters.UNBIND:
@@ -74,7 +74,7 @@ async def carry_out(turn: Turn, letter: Letter) -> None:
             sessions.check(cell, letter)
         case letters.EXPIRE:
             if cell.attachment is None and cell.deadline == inf:
-                await endings.end_actor(turn, cell, tell_spot=True)
+                await endings.expire(turn, cell)
         case letters.PUSH | letters.DISCONNECT:
             await sessions.reach(turn, cell, letter)
 
@@ -83,7 +83,7 @@ def _exists(cell: Any, letter: Letter) -> None:
     if letter.args.get("only_new"):
         raise AlreadyExists(f"{label(cell.key)} exists already")
     # The caller is about to use the object, so it should not end just now.
-    if cell.blueprint.namespace is SPOT:
+    if not cell.is_actor:
         cell.start_idling()
     elif cell.attachment is None and cell.had_session and cell.blueprint.factory.linger:
         least = min(_TIME_TO_BIND, cell.blueprint.factory.linger)
@@ -97,7 +97,7 @@ async def _close(turn: Turn, letter: Letter) -> None:
     erase = letter.verb == letters.DELETE
     if letter.args.get("generation", cell.generation) != cell.generation:
         raise InvalidOperation(f"the ref is to an earlier life of {label(cell.key)}")
-    if cell.blueprint.namespace is not SPOT:
+    if cell.is_actor:
         if not erase and not cell.spot.is_entry:
             raise InvalidOperation(f"{label(cell.key)} is in a room; have it leave first")
         await endings.end_actor(turn, cell, tell_spot=not cell.spot.is_entry, erase=erase)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import hashlib
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Final
 
 import attrs
@@ -13,6 +15,7 @@ import attrs
 from zlink_trio.contracts import CapacityExceeded, InvalidOperation, NotFound, Unavailable
 from zlink_trio.hosting.lifecycle import HostState
 from zlink_trio.objects.blueprints import ENTRY, Blueprint
+from zlink_trio.objects.letters import Letter
 from zlink_trio.objects.links import FACTS, Link, RemoteLink
 from zlink_trio.objects.records import ACTOR, SPOT
 
@@ -25,8 +28,8 @@ OPEN: Final = 2
 RELUCTANT: Final = 1
 CLOSED: Final = 0
 
-
 MAX_STARTING: Final = 16384
+_MAX_REVIVALS: Final = 3
 
 
 class NoNode(Unavailable):
@@ -55,6 +58,7 @@ class Placement:
         self.counts = {(mesh, space): 0 for mesh in capacities for space in (SPOT, ACTOR)}
         self.willing = OPEN
         self.closed_for_good = False
+        self._revivals: collections.Counter[str] | None = None
         objects.links.on_loss.append(lambda link: self._seen_types.update(_types(link)))
         objects.lifecycle.watch(self._host_changed)
 
@@ -65,6 +69,27 @@ class Placement:
     def set_willing(self, willing: int) -> None:
         self.willing = willing
         self.announce()
+
+    @contextlib.contextmanager
+    def last_resort(self) -> Iterator[None]:
+        """While the stop still parks, an object that its turns call may start here once more."""
+        self._revivals = collections.Counter()
+        try:
+            yield
+        finally:
+            self._revivals = None
+
+    def revive(self, key: str, object_type: str) -> Link | None:
+        """This node, if it is the last resort. Objects that keep calling each other must end."""
+        blueprint = self._objects.blueprints.get(f"{key.partition('/')[0]}/{object_type}")
+        if self._revivals is None or blueprint is None or self._revivals[key] >= _MAX_REVIVALS:
+            return None
+        self._revivals[key] += 1
+        return self._objects.links.local[blueprint.mesh]
+
+    def admits(self, letter: Letter) -> bool:
+        revived = self._revivals is not None and letter.args.get("revive") == self._objects.host_id
+        return self.willing != CLOSED or revived
 
     def announce(self) -> None:
         """Tell the peers, if there is anything new to tell."""

@@ -15,9 +15,16 @@ import attrs
 import orjson
 import trio
 
-from zlink_trio.contracts import DeadlineExceeded, FrameworkError, NotFound, TypeMismatch
+from zlink_trio.contracts import DataLost, DeadlineExceeded, FrameworkError, NotFound, TypeMismatch
 from zlink_trio.locations.store import ABSENT, Put, Record
-from zlink_trio.objects.records import FORMAT, SEATS_PREFIX, checked_name
+from zlink_trio.objects.records import (
+    FORMAT,
+    SEATS_PREFIX,
+    SPOT,
+    STATE_PREFIX,
+    checked_name,
+    split_image,
+)
 
 if TYPE_CHECKING:
     from zlink_trio.objects.cells import SpotCell
@@ -101,7 +108,7 @@ class Pools:
                         expect = {listing.key: listing.version}
                         await self._store.commit(expect, deletes=[listing.key])
                 passing = error.is_retriable and not isinstance(error, DeadlineExceeded)
-                if made or not (passing or stale):
+                if made or not (passing or stale or isinstance(error, DataLost)):
                     raise
 
     async def _candidate(self, name: str, tried: set[str]) -> tuple[Record, bool]:
@@ -124,6 +131,14 @@ class Pools:
             self._updating[spot] = trio.Event()
             key = f"{_name(spot.blueprint.type, spot.pool)}/{spot.id}"
             self._objects.spawn(self._write, spot, key)
+
+    async def stored_listing(self, key: str, spot_type: str) -> list[str]:
+        """The key, if any, that may list a Spot that is only stored."""
+        (image,) = await self._store.read([STATE_PREFIX + key])
+        with contextlib.suppress(DataLost):
+            if image and isinstance(pool := split_image(key, image.value)[0].get("pool"), str):
+                return [f"{_name(spot_type, pool)}/{key.removeprefix(SPOT)}"]
+        return []
 
     async def withdraw(self, spot: SpotCell) -> None:
         """Unlist a Spot that is closing, and wait for that."""

@@ -11,6 +11,7 @@ from typing import Any, Final
 
 import attrs
 import orjson
+import trio
 
 from zlink_trio.contracts import DataLost, ProtocolError
 from zlink_trio.locations.store import ABSENT, Put, Record
@@ -28,6 +29,12 @@ EVICTION_MEMORY: Final = 3600.0
 
 SPOT: Final = "spot/"
 ACTOR: Final = "actor/"
+
+
+def wall_time() -> float:
+    """Unix time, for what is stored. On a virtual clock it passes as that clock's does."""
+    clock = trio.lowlevel.current_clock()
+    return time.time() + (clock.current_time() if hasattr(clock, "autojump_threshold") else 0)
 
 
 def key_of(namespace: str, object_id: str) -> str:
@@ -70,7 +77,7 @@ class ObjectRecord:
     def put(self, key: str, ttl: float | None = None) -> Put:
         fields = {name: getattr(self, name) for name in _FIELDS}
         if ttl is not None:
-            fields["expires"] = time.time() + ttl
+            fields["expires"] = wall_time() + ttl
         # orjson's result keeps its whole 4 KiB buffer, and the memory store keeps what it gets.
         value = bytes(memoryview(orjson.dumps({"format": FORMAT, **fields})))
         return Put(OBJECT_PREFIX + key, value, ttl)

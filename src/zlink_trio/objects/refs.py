@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import attrs
 
@@ -39,3 +39,12 @@ class Creation(Generic[Ref]):
     ref: Ref
     created: bool
     reply: Any = None
+
+
+if TYPE_CHECKING:
+    Reply = TypeVar("Reply")
+
+    class Answered(Creation[Ref], Generic[Ref, Reply]):
+        """To a type checker, the ``Creation`` of a request that declares its reply."""
+
+        reply: Reply

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from math import inf
 from typing import TYPE_CHECKING, Final
 
 import attrs
@@ -14,11 +15,12 @@ from zlink_trio.contracts import DataLost, FrameworkError, InternalFailure
 from zlink_trio.hosting.lifecycle import HostState
 from zlink_trio.hosting.runtime import BlockedReason, RelocationResult
 from zlink_trio.objects.cells import Cell, SpotCell
+from zlink_trio.objects.holding import seize
 from zlink_trio.objects.links import Link
 from zlink_trio.objects.placement import CLOSED, OPEN
 from zlink_trio.objects.records import label
 from zlink_trio.objects.state import StateTooLarge
-from zlink_trio.objects.turns import Turn, seize
+from zlink_trio.objects.turns import Turn
 from zlink_trio.objects.units import heads_unit, in_waves, is_pinned, unit_of
 
 if TYPE_CHECKING:
@@ -56,6 +58,7 @@ class Departure:
     version: int | None
     deadline: float
     safe_points_by: float
+    overrule_at: float = inf  # When released turns stop holding a move up.
     overtime: float = 1.0  # For a handover that is under way at the deadline.
     called_off: trio.Event = attrs.Factory(trio.Event)
     moved: int = 0
@@ -70,9 +73,16 @@ class Departure:
         return [c for c in cells if c.blueprint.movable and heads_unit(c) and c not in self.stuck]
 
     async def run(self) -> None:
-        with trio.move_on_at(self.deadline):
+        async def until_over(scope: trio.CancelScope) -> None:
+            await self.called_off.wait()
+            scope.deadline = min(scope.deadline, trio.current_time() + self.overtime)
+
+        async with trio.open_nursery() as nursery:
+            nursery.cancel_scope.deadline = self.deadline
+            nursery.start_soon(until_over, nursery.cancel_scope)
             while (units := self.waiting()) and not self.is_over:
                 await in_waves(units, self._move)
+            nursery.cancel_scope.cancel()
 
     async def _move(self, cell: Cell) -> None:
         objects = self.objects
@@ -100,7 +110,7 @@ class Departure:
         async with self._safe_point(cell):
             if self.is_over or self._must_wait(cell):
                 return
-            async with seize(cell) as turn:
+            async with seize(cell, by=self.deadline, overrule_at=self.overrule_at) as turn:
                 if self.is_over or self._must_wait(cell) or not heads_unit(cell):
                     return
                 deadline = min(self.deadline + self.overtime, trio.current_time() + ATTEMPT_SECONDS)

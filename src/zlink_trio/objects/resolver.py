@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Final
 import trio
 
 from zlink_trio.contracts import FrameworkError, NotFound, ShuttingDown, Unavailable
+from zlink_trio.hosting.lifecycle import ForceReason
 from zlink_trio.mesh.waiter import Waiter
-from zlink_trio.objects.letters import ADMIT, CLOSE, WAKING, Letter
+from zlink_trio.objects.letters import ADMIT, CLOSE, SEND, WAKING, Letter
+from zlink_trio.objects.links import Link
 from zlink_trio.objects.placement import NoNode
 from zlink_trio.objects.records import ObjectRecord, label
 from zlink_trio.objects.routes import Held, Route
@@ -68,6 +70,8 @@ class Resolver:
             waiting = held.popleft()
             if waiting.give_up <= now or (last_call and isinstance(error, NoNode)):
                 waiting.fail(Unavailable(error.message, detail=error.detail))
+                if last_call and waiting.letter.verb == SEND and waiting.posted is None:
+                    self._objects.lifecycle.mark_forced(ForceReason.DEADLINE_EXCEEDED)
             else:
                 held.append(waiting)
 
@@ -131,27 +135,34 @@ class Resolver:
         placements = letter.args.get("placements", 0)
         if placements >= _MAX_PLACEMENTS:
             raise ShuttingDown(f"no node would take {label(route.key)}")
-        mesh = letter.args.get("mesh")
-        refused = letter.args.get("refused", ())
-        link = None
+        args = {"placements": placements + 1, "type": object_type, "new": record is None}
+        try:
+            link = await self._choose(route.key, object_type, letter, record)
+        except NoNode:
+            if letter.args.get("parting") != objects.host_id:
+                raise
+            if (last_resort := objects.placement.revive(route.key, object_type)) is None:
+                raise
+            link, args["revive"] = last_resort, objects.host_id
+        letter.args = {**letter.args, **args}
+        route.point(link, uuid.uuid4().hex)
+
+    async def _choose(
+        self, key: str, object_type: str, letter: Letter, record: ObjectRecord | None
+    ) -> Link:
+        objects = self._objects
+        mesh, refused = letter.args.get("mesh"), letter.args.get("refused", ())
         if record is not None and record.host == objects.host_id:
             # Others see a live owner in this record, so only this host can take it.
             link = objects.links.local.get(record.mesh)
-        if link is None or link.node in refused:
-            with contextlib.suppress(NotFound):
-                link = objects.placement.choose(route.key, object_type, mesh, refused)
-        if link is None or link.node in refused:
-            await objects.links.wait_for_discovered(objects.alarms.now() + 1)
-            try:
-                link = objects.placement.choose(route.key, object_type, mesh, refused)
-            except NotFound as error:
-                if stored:
-                    raise NoNode(error.message) from None
-                raise
-        letter.args = {
-            **letter.args,
-            "placements": placements + 1,
-            "type": object_type,
-            "new": record is None,
-        }
-        route.point(link, uuid.uuid4().hex)
+            if link is not None and link.node not in refused:
+                return link
+        with contextlib.suppress(NotFound):
+            return objects.placement.choose(key, object_type, mesh, refused)
+        await objects.links.wait_for_discovered(objects.alarms.now() + 1)
+        try:
+            return objects.placement.choose(key, object_type, mesh, refused)
+        except NotFound as error:
+            if record is not None and record.stored:
+                raise NoNode(error.message) from None
+            raise

@@ -106,6 +106,10 @@ class Router:
             letter.deadline = 0.0
             raise
 
+    def has_parting(self) -> bool:
+        """Whether a letter that a turn wrote during the stop still waits for an address."""
+        return any("parting" in h.letter.args for r in self.repairing for h in r.held or ())
+
     def repaired(self, route: Route) -> None:
         del self.repairing[route]
         if route.link is None and self.routes.young.get(route.key) is route:
@@ -113,7 +117,8 @@ class Router:
 
     def missed(self, letter: Letter, stay: str, place: bool) -> None:
         """A letter came for a stay that is not here: begin it, or pass the letter on."""
-        if not (place and activation.begin(self._objects, letter, stay)):
+        is_new = place and self._forwarders.get((letter.key, stay)) is None  # Or paths could loop.
+        if not (is_new and activation.begin(self._objects, letter, stay)):
             self._forward(self._forwarder(letter.key, stay), stay, (letter,))
 
     def hand_over(

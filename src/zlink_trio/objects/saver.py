@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final
 
-from zlink_trio.contracts import FrameworkError
+import trio
+
+from zlink_trio.contracts import FrameworkError, Unavailable
 from zlink_trio.objects.ledger import Ledger
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import Cell
     from zlink_trio.objects.runtime import Objects
 
+log = logging.getLogger("zlink.objects")
+
+_FIRST_PAUSE: Final = 0.05
+_LONGEST_PAUSE: Final = 0.5
 _BATCH_LEDGERS: Final = 64
 _SHARED_BYTES: Final = 64 * 1024  # A larger write goes alone: a full store may refuse only it.
 
@@ -30,38 +38,69 @@ class Saver:
         self._gathering.append(ledger)
 
     async def _write(self, ledgers: list[Ledger]) -> None:
-        objects = self._objects
         if ledgers is self._gathering:
             self._gathering = None
-        pending = {ledger: ledger.begin_write() for ledger in ledgers}
-        try:
-            await self._save(pending)
-        except FrameworkError as error:
-            for ledger, images in pending.items():
-                ledger.write_failed(images, error)
-            return
-        for cell, image in _images(pending).items():
-            cell.saved, cell.unsure = image, False
-        await objects.fence.wait_open()
-        for ledger in pending:
+        for ledger in ledgers:
+            ledger.begin_write()
+        if (error := await self._try(ledgers)) is not None:
+            await self._insist(ledgers, error)
+        for ledger in ledgers:
+            ledger.landed()
+        if ledgers:
+            await self._objects.fence.wait_open()
+        for ledger in ledgers:
             ledger.written()
 
-    async def _save(self, pending: dict[Ledger, dict[Cell, bytes]]) -> None:
-        """Write what ``pending`` holds, after failing and removing the ledgers with lost cells."""
-        while images := _images(pending):
-            lost = await self._objects.claims.save(images)
+    async def _try(self, ledgers: list[Ledger]) -> FrameworkError | None:
+        """Write their images, after failing and removing the ledgers with lost cells."""
+        while images := {c: image for ledger in ledgers for c, image in ledger.images.items()}:
+            try:
+                with _sending(ledgers):
+                    lost = await self._objects.claims.save(images)
+            except FrameworkError as error:
+                for cell in images:
+                    cell.unsure |= error.may_have_run
+                return error
             if lost is None:
-                return
+                break
+            _fail(ledgers, [ledger for ledger in ledgers if ledger.images.keys() & lost], None)
             self._objects.fence.drop(lost)
-            for ledger in [ledger for ledger in pending if pending[ledger].keys() & lost]:
-                ledger.write_failed(pending.pop(ledger), None)
+        return None
+
+    async def _insist(self, ledgers: list[Ledger], error: FrameworkError | None) -> None:
+        """Repeat the writes that cannot be undone: through an outage, or else for one lease.
+
+        In an outage the host freezes, so that no more turns pile up behind them.
+        """
+        fence, lease = self._objects.fence, self._objects.locations.lease
+        give_up_at, pause = trio.current_time() + lease.seconds, _FIRST_PAUSE
+        while error is not None:
+            in_vain = not isinstance(error, Unavailable) or trio.current_time() >= give_up_at
+            _fail(ledgers, [ledger for ledger in ledgers if in_vain or ledger.can_be_undone], error)
+            if not ledgers:
+                return
+            if pause == _FIRST_PAUSE:
+                log.warning("a durable write failed, and is repeated: %s", error)
+            await trio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            if not fence.is_open:
+                await fence.wait_open()
+                give_up_at = trio.current_time() + lease.seconds
+            error = await self._try(ledgers)
 
 
-def _images(pending: dict[Ledger, dict[Cell, bytes]]) -> dict[Cell, bytes]:
-    """A closed ledger's are left out: its room's members may have committed newer ones by now."""
-    return {
-        cell: image
-        for ledger, images in pending.items()
-        if not ledger.closed
-        for cell, image in images.items()
-    }
+@contextlib.contextmanager
+def _sending(ledgers: list[Ledger]) -> Iterator[None]:
+    for ledger in ledgers:
+        ledger.sending = True
+    try:
+        yield
+    finally:
+        for ledger in ledgers:
+            ledger.sending = False
+
+
+def _fail(ledgers: list[Ledger], failed: list[Ledger], cause: FrameworkError | None) -> None:
+    for ledger in failed:
+        ledgers.remove(ledger)
+        ledger.write_failed(cause)

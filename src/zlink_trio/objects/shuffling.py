@@ -9,9 +9,10 @@ import trio
 from zlink_trio.contracts import FrameworkError
 from zlink_trio.objects import activation, endings
 from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
+from zlink_trio.objects.holding import hold
 from zlink_trio.objects.records import label
 from zlink_trio.objects.relocation import ATTEMPT_SECONDS, is_lasting, move_unit
-from zlink_trio.objects.turns import Turn, Turns, hold
+from zlink_trio.objects.turns import Turn, Turns
 from zlink_trio.objects.units import heads_unit, is_pinned, unit_of
 
 log = logging.getLogger("zlink.objects")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
+import types
 import typing
 from typing import Any
-
-import orjson
 
 from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.construction import can_assemble
 from zlink_trio.codecs.fields import fields_of, has_fields
+from zlink_trio.codecs.json import dump_exactly, parse_exactly
 from zlink_trio.codecs.shapes import Choice, Entries, Items, OneOf, Plain, Record, Shape, present
 from zlink_trio.contracts import (
     CapacityExceeded,
@@ -60,6 +61,7 @@ class StateFormat:
         self.version: int = owner.state_version
         if type(self.version) is not int or self.version < 1:
             raise ConfigurationError(f"{name_of(owner)}.state_version must be an int from 1 up")
+        _check_declarations(owner, state)
         self.new = state
         self.usual_header = join_image({"version": self.version}, b"")
         self._owner = owner
@@ -77,12 +79,13 @@ class StateFormat:
             )
         try:
             if version < self.version:
-                bare = object.__new__(self._owner)
-                text = orjson.dumps(bare.migrate_state(version, orjson.loads(text)))
+                text = self._migrate(version, text)
             state = self._codec.decode(text)
             if self._codec.encode(state) == text:
                 return state, None
-            strays = Strays(self._codecs, state, orjson.loads(text), self._codec.unstructure(state))
+            strays = Strays(
+                self._codecs, state, parse_exactly(text), self._codec.unstructure(state)
+            )
         except ProtocolError as error:
             raise DataLost(f"the state of {label(key)} will not load", detail=str(error)) from error
         except Exception as error:
@@ -90,13 +93,19 @@ class StateFormat:
             raise DataLost(f"the state of {label(key)} will not load") from error
         return state, strays or None
 
+    def _migrate(self, version: int, text: bytes) -> bytes:
+        data = object.__new__(self._owner).migrate_state(version, parse_exactly(text))
+        if data is None:
+            raise ProtocolError("migrate_state must return the data")
+        return self._codecs.json(Any).encode(data)
+
     def write(self, key: str, state: Any, strays: Strays | None) -> bytes:
         try:
             text = self._codec.encode(state)
             if strays:
                 data = self._codec.unstructure(state)
                 strays.graft(state, data)
-                text = orjson.dumps(data)
+                text = dump_exactly(data)
         except ProtocolError as error:
             raise _unsavable(key, error) from error
         if len(text) > self._max_bytes:
@@ -114,6 +123,25 @@ class StateFormat:
             self._codec.decode(image.partition(b"\n")[2])
         except Exception as error:
             raise _unsavable(key, error) from error
+
+
+def _check_declarations(owner: Any, state: Any) -> None:
+    """Refuse what looks as if it were kept or used, and would not be."""
+    name = name_of(owner)
+    if inspect.iscoroutinefunction(owner.migrate_state):
+        raise ConfigurationError(f"{name}.migrate_state must be a plain def")
+    if isinstance(given := getattr(owner, "state", None), state) and given != state():
+        raise ConfigurationError(
+            f"{name}.state starts from the defaults of {name_of(state)}, not from the value in the "
+            "class body: change those, or set it in on_create"
+        )
+    plain = (bool, int, float, str, bytes, list, dict, set, types.NoneType)
+    values = [n for n, value in vars(state).items() if n[0] != "_" and type(value) in plain]
+    if values and not fields_of(state):
+        raise ConfigurationError(
+            f"{name_of(state)} has no fields, so none of {name}.state would be kept: annotate "
+            f"{', '.join(values)}"
+        )
 
 
 def _is_inert(shape: Shape, outer: tuple[Shape, ...]) -> bool:

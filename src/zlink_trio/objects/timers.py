@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import logging
-import time
+from collections.abc import Iterator
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
@@ -17,7 +18,7 @@ from zlink_trio.contracts.origin import current_origin
 from zlink_trio.objects import callbacks
 from zlink_trio.objects.blueprints import Call
 from zlink_trio.objects.marks import Overrun, Tick, TimerMark
-from zlink_trio.objects.records import label
+from zlink_trio.objects.records import label, wall_time
 from zlink_trio.objects.turns import Turn, Turns
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Timer:
             return True
         period = self.mark.period
         tick = self._advance(now)
+        as_stored = self.describe() if self.wall_due is not None else None
         if period is None:
             timers.cancel(self.name)
         elif self.wall_due is not None:
@@ -87,9 +89,8 @@ class Timer:
             failure = error
             turn.undo()
             callbacks.report(spot, f"the timer {self.name!r}", error)
-            if period is None or self.mark.stop_on_error:
-                timers.cancel(self.name)
-                turn.conclude()
+            self._after_failure(timers, as_stored)
+            turn.conclude()
         if span is not None:
             span.end(failure)
         if period is not None and timers.running.get(self.name) is self:
@@ -99,6 +100,14 @@ class Timer:
         if objects.after_turn is not None:
             objects.after_turn(spot)
         return turn.step_aside()
+
+    def _after_failure(self, timers: Timers, as_stored: dict[str, Any] | None) -> None:
+        """A rollback may have brought this run back. A successor that the run started stays."""
+        running = timers.running.get(self.name)
+        if running is self or (running is not None and running.describe() == as_stored):
+            timers.cancel(self.name)
+            if self.mark.period is not None and not self.mark.stop_on_error:
+                timers.running[self.name] = self
 
     def _advance(self, now: float) -> Tick:
         mark = self.mark
@@ -115,12 +124,13 @@ class Timer:
 
 
 class Timers:
-    __slots__ = ("_header", "_spot", "running")
+    __slots__ = ("_header", "_keeping", "_spot", "running")
 
     def __init__(self, spot: SpotCell) -> None:
         self._spot = spot
         self.running: dict[str, Timer] = {}
         self._header: dict[str, Any] | None = None
+        self._keeping = False
 
     @property
     def has_one_shot(self) -> bool:
@@ -130,13 +140,25 @@ class Timers:
         for name, mark in self._spot.blueprint.timers.items():
             self.start(name, name, mark, mark.period or 0)
 
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """In the block, starting a timer again with the same settings leaves its time alone."""
+        self._keeping = True
+        try:
+            yield
+        finally:
+            self._keeping = False
+
     def start(self, name: str, method: str, mark: TimerMark, delay: float) -> Timer:
+        old = self.running.get(name)
+        if self._keeping and old is not None and (old.method, old.mark) == (method, mark):
+            return old
         timer = Timer(self._spot, name, method, mark)
         self.cancel(name)
         self.running[name] = timer
         timer.due = self._spot.objects.alarms.now() + delay
         if mark.period is None or delay != mark.period:
-            timer.wall_due = time.time() + delay
+            timer.wall_due = wall_time() + delay
         self._spot.objects.ticker.add(timer)
         return timer
 
@@ -187,7 +209,7 @@ class Timers:
     def _restart(self, name: str, fields: dict[str, Any], soonest: float) -> None:
         mark = stored_mark(fields)
         at = fields["at"]
-        delay = (mark.period or 0) if at is None else max(soonest, at - time.time())
+        delay = (mark.period or 0) if at is None else max(soonest, at - wall_time())
         try:
             self.start(name, fields["method"], mark, delay).wall_due = at
         except ConfigurationError as error:
@@ -201,12 +223,17 @@ class Timers:
     def carry_on(self, progress: dict[str, Any], since: float) -> None:
         ticker = self._spot.objects.ticker
         for name, (left, delivered, scheduled) in progress.items():
-            if (old := self.running.get(name)) is not None:
+            if (old := self.running.get(name)) is not None and left <= _longest_wait(old):
                 timer = self.start(name, old.method, old.mark, 0)
                 ticker.remove(timer)
                 timer.wall_due = old.wall_due
                 timer.due, timer.delivered, timer.scheduled = since + left, delivered, scheduled
                 ticker.add(timer)
+
+
+def _longest_wait(timer: Timer) -> float:
+    """A timer that ``on_initialize`` gave a shorter period does not wait out the old one."""
+    return inf if timer.wall_due is not None else (timer.mark.period or inf) + _ROUNDING
 
 
 class Ticker:

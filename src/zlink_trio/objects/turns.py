@@ -7,14 +7,14 @@ import itertools
 import logging
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
 import trio
 
 from zlink_trio.contracts import FrameworkError, InvalidOperation, Unavailable
-from zlink_trio.contracts.origin import Origin, current_origin
+from zlink_trio.contracts.origin import Origin
 from zlink_trio.mesh.waiter import ReplyTo, Waiter
 from zlink_trio.objects.ledger import Ledger
 from zlink_trio.objects.records import label
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("zlink.objects")
 
+MAX_RELEASED: Final = 16384
+
 _TOKEN_PREFIX: Final = uuid.uuid4().hex[:12]
 _tokens = itertools.count()
 
@@ -32,8 +34,9 @@ _tokens = itertools.count()
 class Turns:
     """A lock with a queue of jobs: objects with a letter, due timers, tasks that want a turn.
 
-    ``away`` counts turns that were released and will be back, and seats held for actors on their
-    way. An object can move or end only when there are none. ``held`` keeps ordinary jobs waiting.
+    ``away`` counts work that is half done and will be back: a released turn, a seat held for an
+    actor, an actor between two Spots. An object moves or ends only when there is none. ``released``
+    counts those that the application released. ``held`` keeps ordinary jobs waiting.
     """
 
     __slots__ = (
@@ -45,17 +48,17 @@ class Turns:
         "ledger",
         "objects",
         "queue",
+        "released",
         "urgent",
     )
 
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
         self.queue: deque[Any] | None = None
-        self.urgent: list[Any] | None = None
+        self.urgent: deque[Grant] | None = None
         self.busy = False
         self.current: Turn | None = None
-        self.away = 0
-        self.held = 0
+        self.away = self.released = self.held = 0
         self.closed = False
         self.ledger: Ledger | None = None
 
@@ -66,8 +69,10 @@ class Turns:
         if not self.busy:
             self.wake()
 
-    def push_urgent(self, job: Any) -> None:
-        self.urgent = [*(self.urgent or ()), job]
+    def push_urgent(self, job: Grant) -> None:
+        if self.urgent is None:
+            self.urgent = deque()
+        self.urgent.append(job)
         self.wake()
 
     def wake(self) -> None:
@@ -80,9 +85,24 @@ class Turns:
         self.held -= 1
         self.wake()
 
+    @contextlib.contextmanager
+    def one_away(self, released: bool) -> Iterator[None]:
+        """Count a released turn. With too many of the application's, the queue waits for one."""
+        self.away += 1
+        self.released += released
+        if released and self.released == MAX_RELEASED:
+            self.held += 1
+        try:
+            yield
+        finally:
+            if released and self.released == MAX_RELEASED:
+                self.let_run()
+            self.away -= 1
+            self.released -= released
+
     def next_job(self) -> Any:
         if self.urgent:
-            return self.urgent.pop(0)
+            return self.urgent.popleft()
         if self.queue:
             return None if self.held else self.queue.popleft()
         self.queue = self.urgent = None
@@ -93,16 +113,16 @@ class Turns:
             self.ledger = Ledger(self)
         return self.ledger
 
-    def close(self) -> list[Any]:
-        """Run nothing more. Gives the jobs that were waiting."""
+    def close(self) -> None:
+        """Run nothing more, and let nothing more out."""
         self.closed = True
+        self.held += 1
         jobs = [*(self.urgent or ()), *(self.queue or ())]
         self.queue = self.urgent = None
         for job in jobs:
             if type(job) is Grant:
                 job.refuse()
         self.gate().close()  # With a ledger, nothing takes the short way out.
-        return [job for job in jobs if type(job) is not Grant]
 
 
 class Grant:
@@ -140,7 +160,7 @@ class Grant:
 class Turn(Origin):
     """One job's hold on its ``Turns``. All that the job sends out passes through here."""
 
-    __slots__ = ("cell", "holding", "token", "turns")
+    __slots__ = ("cell", "has_caller", "holding", "is_released", "token", "turns")
 
     def __init__(self, cell: Cell, turns: Turns, upstream: str = "", holding: bool = False) -> None:
         self.upstream = upstream
@@ -148,6 +168,7 @@ class Turn(Origin):
         self.turns = turns
         self.token = ""
         self.holding = holding
+        self.has_caller = self.is_released = False
         if holding:
             turns.current = self
             cell.recent_turns += 1
@@ -171,20 +192,21 @@ class Turn(Origin):
             raise self._gone()
 
     @contextlib.asynccontextmanager
-    async def released(self) -> AsyncIterator[None]:
+    async def released(self, *, by_application: bool = False) -> AsyncIterator[None]:
         """Let other jobs run during the block. Nothing after it runs without the turn."""
         await self.commit()
+        if not self.holding:
+            raise InvalidOperation("another task has released this turn already")
         turns = self.turns
-        turns.away += 1
-        self.end()
-        try:
-            yield
-        finally:
+        self.is_released = True
+        with turns.one_away(by_application):
+            self.end()
             try:
+                yield
+            finally:
                 with turns.objects.scheduler.shielded():
                     await self.take()
-            finally:
-                turns.away -= 1
+                self.is_released = False
 
     def chain(self) -> str:
         if not self.token:
@@ -204,9 +226,9 @@ class Turn(Origin):
     @property
     def gated(self) -> bool:
         turns = self.turns
-        if turns.closed or self.cell.gone:
-            return self.holding
-        return self.holding and (turns.ledger is not None or not turns.objects.fence.is_open)
+        if turns.closed or self.cell.gone or not turns.objects.fence.is_open:
+            return self.holding or self.is_released
+        return self.holding and turns.ledger is not None
 
     def emit(
         self,
@@ -238,7 +260,7 @@ class Turn(Origin):
         if ledger is None and here and objects.alarms.now() < objects.fence.open_until:
             reply_to.reply(head, body)
         elif ledger is not None and here and self.holding and not turns.closed:
-            ledger.settle((reply_to.reply, (head, body), reply_to.fail))
+            ledger.settle((reply_to.reply, (head, body), reply_to.fail), self.has_caller)
         else:
             self.emit(reply_to.reply, (head, body), reply_to.fail, settled=True)
 
@@ -277,54 +299,3 @@ class Turn(Origin):
 
     def _gone(self) -> FrameworkError:
         return Unavailable(f"{label(self.cell.key)} is no longer on this node", may_have_run=True)
-
-
-@contextlib.asynccontextmanager
-async def hold(cell: Cell, *, urgent: bool = True, upstream: str = "") -> AsyncIterator[Turn]:
-    """Take a turn of ``cell`` for the framework's own work."""
-    while True:
-        turn = Turn(cell, cell.turns, upstream)
-        try:
-            await turn.take(urgent=urgent)
-        except Unavailable:
-            if cell.gone:
-                raise
-        if turn.turns is cell.turns:
-            break
-        turn.end()  # The actor changed rooms meanwhile.
-    outer = current_origin.set(turn)
-    try:
-        yield turn
-    except BaseException:
-        turn.undo()
-        raise
-    else:
-        turn.conclude()
-    finally:
-        current_origin.reset(outer)
-        turn.end()
-
-
-@contextlib.asynccontextmanager
-async def seize(cell: Cell) -> AsyncIterator[Turn]:
-    """Take a turn of ``cell`` at a moment when no other is half done.
-
-    A released turn may itself be waiting for a job in the queue, so the queue is held back only
-    for a while, and for longer each time.
-    """
-    patience = 0.05
-    while True:
-        turns = cell.turns
-        turns.held += 1
-        try:
-            with trio.move_on_after(patience):
-                while turns.away and not turns.closed:
-                    await trio.sleep(0.002)
-            async with hold(cell) as turn:
-                if not turn.turns.away:
-                    yield turn
-                    return
-        finally:
-            turns.let_run()
-        async with hold(cell, urgent=False):
-            patience = min(patience * 2, 1.0)

@@ -23,12 +23,12 @@ _EPOCH = 1_800_000_000
 def simulate(seed, *, faults):
     """Run one seed. Gives how many writes were acknowledged, or raises ``Violation``."""
     clock = trio.testing.MockClock(autojump_threshold=0)
-    with _replayable(seed, clock):
+    with _replayable(seed):
         return trio.run(_run, Stage(seed, faults), clock=clock)
 
 
 @contextlib.contextmanager
-def _replayable(seed, clock):
+def _replayable(seed):
     chance = random.Random(seed)
     replacements = {
         # trio shuffles each batch of tasks; pytest-trio uses this switch for Hypothesis.
@@ -36,7 +36,7 @@ def _replayable(seed, clock):
         "trio._core._run._r": random.Random(seed),
         "uuid.uuid4": lambda: uuid.UUID(int=chance.getrandbits(128), version=4),
         "random.uniform": chance.uniform,
-        "time.time": lambda: _EPOCH + clock.current_time(),
+        "time.time": lambda: _EPOCH,
     }
     with contextlib.ExitStack() as stack:
         for name, replacement in replacements.items():

@@ -1,0 +1,179 @@
+"""A durable write that fails, and a room that is parted from its members by a takeover."""
+
+import pytest
+import trio
+
+import zlink_trio as zl
+from tests.deploys.rig import LEASE, Note, open_world
+from zlink_trio.testing import Fault
+
+each_failure = pytest.mark.parametrize("when", ["before", "after", "late"])
+
+
+def pay(room, player):
+    player.state.items.append(room.state.items.pop())
+
+
+@each_failure
+async def test_one_way_messages_outlast_failed_writes(when, autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        await world.room("r")
+        node.store.fail_commits(when, times=3, prefix="state/")
+        for item in range(5):
+            await world.spots.send("r", Note(item))
+            await trio.sleep(0.03)
+        await trio.sleep(5)
+        assert (await world.stored("spot/r"))["items"] == [0, 1, 2, 3, 4]
+
+
+async def test_a_one_way_message_outlasts_an_outage_longer_than_the_lease(autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        await world.room("r")
+        node.store.cut()
+        await world.spots.send("r", Note(1))
+        await trio.sleep(4 * LEASE)
+        node.store.heal()
+        await trio.sleep(2)
+        assert (await world.stored("spot/r"))["items"] == [1]
+
+
+async def test_a_write_that_the_store_keeps_refusing_is_given_up(caplog, autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        await world.room("r", 1)
+        node.store.fail_commits(times=1000, prefix="state/")
+        await world.spots.send("r", Note(2))
+        await trio.sleep(LEASE + 1)
+        assert "failed, and its turns with it" in caplog.text
+        assert await world.items("r") == [1]
+
+
+async def test_join_callbacks_outlast_a_failed_write(autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", room={"durable": True})
+        await world.room("r")
+        await world.player("ann")
+        world.hooks["joined"] = lambda room, actor: room.state.items.append(1)
+        node.store.fail_commits(prefix="state/")
+        await world.players.join("ann", "r")
+        assert (await world.stored("spot/r"))["items"] == [1]
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one node", "two nodes"])
+async def test_a_join_is_answered_once_on_actor_joined_is_saved(apart, autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True, player={"limit": 1})
+        await world.player("ann")
+        if apart:
+            await node.stop(relocate=False)
+            await world.host("b", durable=True, room={"limit": 1})
+            await world.room("other")
+            await world.items_of("ann")
+            node = await world.host("c", durable=True)
+        await world.room("r", 1)
+        world.hooks["joined"] = pay
+        node.store.delay(before=0.5)
+        await world.players.join("ann", "r")
+        assert (await world.stored("actor/ann"))["items"] == [1]
+
+
+async def test_a_one_shot_outlasts_a_failed_write_at_its_call(autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        await world.room("r")
+        await world.room("bank")
+        world.hooks["chime"] = lambda room: room.spots.request("bank", Note(1))
+        await world.run("r", lambda room: room.context.start_timer("t", room.chime, delay=1))
+        node.store.fail_commits(prefix="state/")
+        await trio.sleep(5)
+        assert await world.items("bank") == [1]
+
+
+async def test_what_on_closing_changes_outlasts_a_failed_write(autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        await world.room("r")
+        world.hooks["closing"] = lambda room: room.state.items.append(1)
+        node.store.fail_commits(prefix="state/")
+        assert not (await node.stop()).forced
+        assert (await world.stored("spot/r"))["items"] == [1]
+
+
+async def test_a_turn_is_not_half_undone_in_a_room_that_is_not_durable(autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", player={"durable": True})
+        await world.room("r", 1)
+        await world.player("ann", room="r")
+        node.store.fail_commits(prefix="state/")
+        await world.run_as("ann", pay)
+        assert (await world.items("r"), await world.items_of("ann")) == ([], [1])
+
+
+@pytest.mark.parametrize("leaving", [False, True], ids=["handler", "on_actor_left"])
+async def test_a_member_keeps_nothing_of_a_lost_room_s_turn(leaving, autojump_clock):
+    async def pay_late(room, player):
+        await trio.sleep(3 * LEASE)
+        pay(room, player)
+
+    async with open_world() as world:
+        old = await world.host("old", durable=True)
+        await world.room("r", 1)
+        await world.player("ann", room="r")
+        await world.host("new", durable=True)
+        if leaving:
+            world.hooks["left"] = pay_late
+        script = (lambda room, player: room.context.leave(player)) if leaving else pay_late
+        await world.actors.send("ann", world.letter(script))
+        await trio.sleep(1)
+        old.store.cut()
+        await trio.sleep(2 * LEASE)
+        assert await world.node("r") == "new"
+        old.store.heal()
+        await trio.sleep(2 * LEASE)
+        assert (await world.items("r"), await world.items_of("ann")) == ([1], [])
+
+
+@pytest.mark.parametrize("taken", ["room", "member"])
+async def test_a_write_in_doubt_counts_for_both_when_one_is_taken_over(taken, autojump_clock):
+    def land_and_cut(call):
+        if call.operation == "commit" and "state/spot/r" in call.keys:
+            old.store.cut()
+            return Fault(fails="after")
+        return None
+
+    async with open_world() as world:
+        old = await world.host("old", durable=True)
+        await world.room("r", 1)
+        await world.player("ann", room="r")
+        await world.host("new", durable=True)
+        old.store.inject(land_and_cut)
+        with pytest.raises(zl.Unavailable):
+            await world.run_as("ann", pay)
+        await trio.sleep(2 * LEASE)
+        await (world.items("r") if taken == "room" else world.items_of("ann"))
+        old.store.heal()
+        await trio.sleep(5)
+        assert (await world.items("r"), await world.items_of("ann")) == ([], [1])
+
+
+async def test_a_dropped_owner_calls_nobody_from_a_released_turn(autojump_clock):
+    async def call_late(room):
+        async with room.context.release_turn():
+            await trio.sleep(3 * LEASE)
+            await room.spots.request("bank", Note(1))
+
+    async with open_world() as world:
+        old = await world.host("old", durable=True)
+        await world.room("r")
+        await world.host("new", durable=True)
+        await world.spots.send("r", world.letter(call_late))
+        await trio.sleep(1)
+        old.store.cut()
+        await trio.sleep(2 * LEASE)
+        assert await world.node("r") == "new"
+        await world.room("bank")
+        old.store.heal()
+        await trio.sleep(2 * LEASE)
+        assert await world.items("bank") == []
