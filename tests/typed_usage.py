@@ -101,6 +101,7 @@ async def replies(
 
 async def managers(spots: zl.SpotManager, actors: zl.ActorManager, query: zl.LocationQuery) -> None:
     assert_type((await spots.get_or_create("room", "a")).ref, zl.SpotRef)
+    assert_type((await spots.create("room", Add())).reply, Total)
     assert_type((await actors.create("player", "ada")).ref, zl.ActorRef)
     assert_type(await actors.join("ada", "a", Add()), Total)
     assert_type(await spots.find("a"), zl.SpotRef | None)
