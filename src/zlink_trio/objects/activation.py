@@ -23,13 +23,15 @@ from zlink_trio.contracts import (
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.hosting.handlers import failure_of
 from zlink_trio.hosting.signatures import name_of
-from zlink_trio.objects import callbacks, endings, membership, orders, presets
+from zlink_trio.objects import callbacks, membership, orders, presets, retirement
+from zlink_trio.objects.actor_cell import ActorCell
 from zlink_trio.objects.blueprints import INSTANCE, Blueprint
-from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
+from zlink_trio.objects.cells import Cell
 from zlink_trio.objects.contexts import ActorContext, SpotContext
 from zlink_trio.objects.letters import CREATE, REQUEST, SEND, Letter
 from zlink_trio.objects.placement import MAX_STARTING
 from zlink_trio.objects.records import SPOT, label, split_image, wall_time
+from zlink_trio.objects.spot_cell import SpotCell
 from zlink_trio.objects.timers import stored_mark
 from zlink_trio.objects.turns import Turn
 
@@ -190,7 +192,7 @@ async def _activate(turn: Turn, trigger: Letter) -> None:
         found = await _claim(cell, trigger)
         if found is None:
             cell.enqueue(trigger, first=True)
-            endings.retire(cell)
+            retirement.retire(cell)
             objects.meters.activated(cell, "conflict", began)
             return
         if found.image is not None:
@@ -209,7 +211,7 @@ async def _activate(turn: Turn, trigger: Letter) -> None:
         objects.meters.activated(cell, error.kind.name, began)
         retry = isinstance(error, DataLost) and not cell.owned and _pass_over(cell, trigger)
         found = found or _Found()
-        await endings.abandon(cell, found.image and (cell.saved or found.image), found.ttl)
+        await retirement.abandon(cell, found.image and (cell.saved or found.image), found.ttl)
         if not retry:
             trigger.fail(error)
         return

@@ -18,14 +18,16 @@ from zlink_trio.contracts import (
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.hosting.handlers import failure_of
 from zlink_trio.mesh.waiter import ReplyTo
-from zlink_trio.objects import activation, endings, membership
+from zlink_trio.objects import activation, membership, retirement
+from zlink_trio.objects.actor_cell import ActorCell, Attachment
 from zlink_trio.objects.blueprints import Blueprint
-from zlink_trio.objects.cells import ActorCell, Attachment, Cell, SpotCell
+from zlink_trio.objects.cells import Cell
 from zlink_trio.objects.letters import UNBIND, Letter
 from zlink_trio.objects.links import Link, Op
 from zlink_trio.objects.placement import OPEN
 from zlink_trio.objects.records import label
 from zlink_trio.objects.seats import Seat, find_seat
+from zlink_trio.objects.spot_cell import SpotCell
 from zlink_trio.objects.turns import Turn
 
 log = logging.getLogger("zlink.objects")
@@ -173,9 +175,9 @@ class Arrival:
             if isinstance(turn.cell, SpotCell):
                 turn.cell.pool = None
             if not turn.cell.gone:
-                endings.retire(turn.cell)
+                retirement.retire(turn.cell)
         for turn in reversed(self._turns):
-            await endings.dispose(turn.cell)
+            await retirement.dispose(turn.cell)
 
     async def _start(self, cells: list[Cell]) -> None:
         objects = self._objects

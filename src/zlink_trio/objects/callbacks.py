@@ -14,8 +14,10 @@ from zlink_trio.objects.blueprints import Call, Callback
 from zlink_trio.objects.records import label
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
+    from zlink_trio.objects.actor_cell import ActorCell
+    from zlink_trio.objects.cells import Cell
     from zlink_trio.objects.letters import Letter
+    from zlink_trio.objects.spot_cell import SpotCell
     from zlink_trio.objects.turns import Turn
 
 log = logging.getLogger("zlink.objects")

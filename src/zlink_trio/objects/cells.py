@@ -6,24 +6,20 @@ from collections import deque
 from math import inf
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import attrs
-
 from zlink_trio.contracts import CapacityExceeded, FrameworkError, TypeMismatch, Unavailable
 from zlink_trio.hosting.scopes import Scope
 from zlink_trio.locations.store import ABSENT
 from zlink_trio.net.alarms import Alarm
-from zlink_trio.objects import dispatch, endings, orders
-from zlink_trio.objects.blueprints import ENTRY, Blueprint
-from zlink_trio.objects.letters import EVENT, EXPIRE, REFUSABLE, SEND, Letter
+from zlink_trio.objects import dispatch, orders
+from zlink_trio.objects.blueprints import Blueprint
+from zlink_trio.objects.letters import EVENT, REFUSABLE, SEND, Letter
 from zlink_trio.objects.links import Link, Op
 from zlink_trio.objects.records import join_image, label, split_image
 from zlink_trio.objects.strays import Strays
-from zlink_trio.objects.timers import Timers
-from zlink_trio.objects.turns import Turn, Turns
+from zlink_trio.objects.turns import Turns
 
 if TYPE_CHECKING:
     from zlink_trio.objects.runtime import Objects
-    from zlink_trio.objects.seats import Seat
 
 
 class Cell(Alarm):
@@ -246,163 +242,3 @@ class Cell(Alarm):
     def withdraw(self, *, lost: bool = False) -> None:
         if self.turns.ledger is not None:
             self.turns.ledger.forget(self, lost=lost)
-
-
-class SpotCell(Cell):
-    __slots__ = (
-        "admitting",
-        "audience",
-        "catching_up",
-        "heard",
-        "listed",
-        "locked",
-        "max_payload",
-        "members",
-        "pinned",
-        "pool",
-        "seats",
-        "timers",
-        "withdrawn",
-    )
-
-    def __init__(self, objects: Objects, blueprint: Blueprint, key: str, stay: str) -> None:
-        super().__init__(objects, blueprint, key, stay)
-        self.members: dict[str, ActorCell] = {}
-        self.seats: dict[str, Seat | None] = {}  # Members, and with a Seat those on their way.
-        self.admitting = 0
-        self.audience: dict[Link, dict[str, int]] = {}  # Each member's binding, by gateway.
-        self.max_payload: float = inf
-        self.timers: Timers | None = None
-        self.pool: str | None = None
-        self.listed: bool | None = None
-        self.locked = self.withdrawn = False
-        self.pinned = False  # The application holds off a move.
-        self.catching_up: list[Letter] | None = None
-        self.heard: dict[str, int] | None = None
-
-    @property
-    def is_entry(self) -> bool:
-        return self.blueprint.kind == ENTRY
-
-    @property
-    def has_free_seat(self) -> bool:
-        limit = self.blueprint.factory.max_actors
-        return limit is None or len(self.seats) + self.admitting < limit
-
-    def next_turn(self, turns: Turns) -> Turn | None:
-        return None if self.inbox is None else Turn(self, turns, "", True)
-
-    def rolls_back_whole(self) -> bool:
-        return all(c.durable or not c.blueprint.state for c in (self, *self.members.values()))
-
-    def start_idling(self) -> None:
-        if (linger := self.blueprint.factory.linger) is not None and not self.gone:
-            self.set(self.objects.alarms.now() + linger)
-
-    def ring(self) -> None:
-        if (left := self.idle_in()) > 0:
-            self.set(self.objects.alarms.now() + left)
-        else:
-            self.objects.spawn(endings.end_if_idle, self)
-
-    def clock(self) -> Timers:
-        if self.timers is None:
-            self.timers = Timers(self)
-        return self.timers
-
-    def header(self) -> dict[str, Any]:
-        header = self.timers.header() if self.timers else {}
-        if self.pool is not None:
-            header["pool"] = self.pool
-        if self.locked:
-            header["locked"] = True
-        return header
-
-    def adopt(self, header: dict[str, Any], *, rolling_back: bool = False) -> None:
-        self.pool = header.get("pool")
-        self.locked = header.get("locked", False)
-        if self.timers or "timers" in header:
-            self.clock().adopt(header, rolling_back)
-        self.objects.pools.update(self)
-
-
-@attrs.frozen
-class Attachment:
-    """The session that an actor is bound to: its gateway, and its number there."""
-
-    link: Link
-    id: int
-    max_payload: int
-
-
-class ActorCell(Cell):
-    """An actor asks for one turn at a time, so a join or a released turn holds back its mailbox.
-
-    ``turns`` is its room's, or ``own`` in the Entry Spot and between two Spots (``spot is None``).
-    """
-
-    __slots__ = (
-        "attachment",
-        "had_session",
-        "leaving",
-        "own",
-        "queued_in",
-        "rebinding",
-        "spot",
-        "turn",
-    )
-
-    is_actor = True
-
-    def __init__(self, objects: Objects, blueprint: Blueprint, key: str, stay: str) -> None:
-        super().__init__(objects, blueprint, key, stay)
-        self.own = self.turns
-        self.spot: SpotCell | None = None
-        self.turn: Turn | None = None
-        self.queued_in: Turns | None = None
-        self.attachment: Attachment | None = None
-        self.had_session = False
-        self.rebinding = False  # It is moving here, and has a session to attach.
-        self.leaving = 0  # Its room's orders to leave that wait for a write, and its letters too.
-
-    def offer(self) -> None:
-        if self.inbox and self.turn is None and self.queued_in is not self.turns:
-            self.queued_in = self.turns
-            self.turns.push(self)
-
-    def next_turn(self, turns: Turns) -> Turn | None:
-        """``None`` if the actor has changed rooms since it asked ``turns``."""
-        if self.queued_in is not turns:
-            return None
-        self.queued_in = None
-        if self.inbox is None or self.turn is not None or self.leaving or self.turns is not turns:
-            return None
-        self.turn = Turn(self, turns, "", True)
-        return self.turn
-
-    def refuse_cycle(self, chain: str) -> None:
-        super().refuse_cycle(chain)
-        if self.turn is not None:
-            self.turn.refuse_cycle(chain, self.key)
-
-    def rolls_back_whole(self) -> bool:
-        return self.spot is None or self.spot.is_entry or self.spot.rolls_back_whole()
-
-    def start_grace(self, seconds: float | None = None) -> None:
-        if seconds is None:
-            seconds = self.blueprint.factory.linger
-        if seconds is not None:
-            self.set(self.objects.alarms.now() + seconds)
-
-    def ring(self) -> None:
-        if self.durable and not self.had_session and (left := self.idle_in()) > 0:
-            self.start_grace(left)
-        else:
-            self.home.receive(Letter(EXPIRE, self.key), self.stay)
-
-    def header(self) -> dict[str, Any]:
-        return {"session": True} if self.had_session else {}
-
-    def adopt(self, header: dict[str, Any], *, rolling_back: bool = False) -> None:
-        if not rolling_back:
-            self.had_session = header.get("session", False)

@@ -18,9 +18,11 @@ import trio
 
 from zlink_trio.contracts import FrameworkError
 from zlink_trio.mesh.waiter import ReplyTo
+from zlink_trio.objects.actor_cell import ActorCell
 from zlink_trio.objects.blueprints import Blueprint
-from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
+from zlink_trio.objects.cells import Cell
 from zlink_trio.objects.links import Link, Op
+from zlink_trio.objects.spot_cell import SpotCell
 
 if TYPE_CHECKING:
     from zlink_trio.objects.runtime import Objects

@@ -18,7 +18,9 @@ from zlink_trio.objects.refs import ActorRef, SpotRef
 from zlink_trio.objects.turns import Turn
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
+    from zlink_trio.objects.actor_cell import ActorCell
+    from zlink_trio.objects.cells import Cell
+    from zlink_trio.objects.spot_cell import SpotCell
 
 
 def _turn_for(cell: Cell) -> Turn:

@@ -1,4 +1,4 @@
-"""The ways in which an object leaves this node, other than by a move."""
+"""How an object ends in its own turn: closed, destroyed, idle, expired, or parked at a stop."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ import trio
 
 from zlink_trio.contracts import FrameworkError, Unavailable
 from zlink_trio.hosting.lifecycle import ForceReason
-from zlink_trio.locations.store import ABSENT
-from zlink_trio.objects import callbacks, membership
+from zlink_trio.objects import callbacks, membership, retirement
 from zlink_trio.objects.base import Closing, ClosingReason
 from zlink_trio.objects.blueprints import INSTANCE
 from zlink_trio.objects.edge import Unbound
@@ -22,96 +21,14 @@ from zlink_trio.objects.records import label
 from zlink_trio.objects.turns import Turn
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
-    from zlink_trio.objects.links import Link
+    from zlink_trio.objects.actor_cell import ActorCell
+    from zlink_trio.objects.cells import Cell
+    from zlink_trio.objects.spot_cell import SpotCell
 
 log = logging.getLogger("zlink.objects")
 
 CLOSING_SECONDS = 10.0
-_RETRY_SECONDS = 0.25
-
-
-def retire(cell: Any, link: Link | None = None, stay: str = "") -> None:
-    """End the stay. Its letters go on to ``stay`` at ``link``, or to wherever the store says."""
-    objects = cell.objects
-    cell.gone = True
-    cell.starting = cell.live = cell.owned = False
-    cell.clear()
-    objects.placement.remove(cell)
-    if not cell.is_actor:
-        cell.turns.close()
-        if cell.timers is not None:
-            cell.timers.stop()
-        if not cell.is_entry:
-            for actor in list(cell.members.values()):
-                membership.strand(actor)
-        for seat in cell.seats.values():
-            if seat is not None:
-                seat.clear()
-    else:
-        objects.sessions.detach(cell)
-        if cell.spot is not None:
-            membership.detach(cell)
-        cell.withdraw()
-        cell.own.close()
-    letters, cell.inbox = cell.inbox or (), None
-    objects.router.hand_over(cell, letters, link, stay)
-    cell.resume_senders()
-
-
-async def dispose(cell: Cell) -> None:
-    """Close the services of this activation, once."""
-    scope, cell.scope = cell.scope, None
-    if scope is not None:
-        try:
-            await scope.aclose()
-        except Exception:
-            log.exception("the services of %s failed to close", label(cell.key))
-
-
-def lose(cell: Any) -> None:
-    """Another node has the object, or may have. Nothing more of it is saved or sent."""
-    objects = cell.objects
-    if cell.is_actor:
-        ledger = cell.turns.ledger
-        tainted = ledger.in_doubt_with(cell) if ledger else []
-        cell.withdraw(lost=True)
-        objects.sessions.cut(cell, Unbound.LOST)
-        if cell.spot is not None:
-            objects.spawn(membership.report_absence, cell.spot, cell)
-        for other in tainted:
-            _unload(other)
-    else:
-        _silence(cell)
-    if not cell.gone:
-        retire(cell)
-    objects.spawn(dispose, cell)
-
-
-def _silence(cell: Cell) -> None:
-    """End the turns of ``cell`` at once. Its durable members cannot be trusted after that."""
-    members: list[Any] = [other for other in cell.turns.gate().cells if other is not cell]
-    cell.live = False
-    cell.turns.close()
-    for actor in members:
-        if actor.spot is not None:
-            membership.detach(actor)
-        _unload(actor)
-
-
-def _unload(cell: Cell) -> None:
-    """Drop a durable object that may hold half of a turn. The store has all of it, or none."""
-    if not cell.gone:
-        lose(cell)
-        cell.objects.spawn(cell.objects.claims.disown, cell)
-
-
-async def abandon(cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
-    """Undo an activation that failed, putting back the image that it was resumed from."""
-    if cell.owned:
-        cell.withdraw()
-        await _release_patiently(cell, image, ttl)
-    await _gone(cell)
+_RETRY_SECONDS = 1.0
 
 
 async def expire(turn: Turn, actor: ActorCell) -> None:
@@ -132,10 +49,10 @@ async def end_actor(turn: Turn, actor: ActorCell, *, tell_spot: bool, erase: boo
     except FrameworkError:
         actor.live = not actor.gone
         if actor.attachment is None and actor.deadline == inf and (tell_spot or actor.durable):
-            actor.start_grace(_RETRY_SECONDS * 4)
+            actor.start_grace(_RETRY_SECONDS)
         raise
     actor.objects.sessions.cut(actor, Unbound.DESTROYED)
-    await _finish(actor, actor.saved if actor.durable and not erase else None)
+    await retirement.finish(actor, actor.saved if actor.durable and not erase else None)
 
 
 async def close_spot(spot: SpotCell, reason: ClosingReason, order: Letter) -> None:
@@ -192,12 +109,12 @@ async def put_away(turn: Turn, cell: Any, closing_deadline: float) -> None:
 async def salvage(cell: Cell) -> None:
     """A turn outlasts the stop. Keep the state as if that turn had raised where it waits."""
     if cell.durable:
-        _unload(cell)
+        retirement.unload(cell)
         return
     image = cell.image or None
     if cell.blueprint.state is not None and not cell.starting:
         image = cell.snapshot()
-    _silence(cell)
+    retirement.silence(cell)
     await _park_at_stop(cell, image)
 
 
@@ -208,7 +125,7 @@ async def _park_at_stop(cell: Any, image: bytes | None) -> None:
         if cell.had_session and not cell.durable and cell.blueprint.factory.linger is not None:
             left = cell.deadline - cell.objects.alarms.now()
             ttl = max(0.001, min(left, cell.blueprint.factory.linger))
-    await _finish(cell, image, ttl)
+    await retirement.finish(cell, image, ttl)
 
 
 async def say_closing(spot: SpotCell, reason: ClosingReason, deadline: float = inf) -> bool:
@@ -241,7 +158,7 @@ async def _close(
             await turn.commit()
     if not (keep and reason is ClosingReason.SHUTDOWN):
         await spot.objects.pools.withdraw(spot)
-    await _finish(spot, image)
+    await retirement.finish(spot, image)
 
 
 async def _park_idle(turn: Turn, spot: SpotCell) -> None:
@@ -270,7 +187,7 @@ async def _park_idle(turn: Turn, spot: SpotCell) -> None:
             except FrameworkError as failure:
                 callbacks.report(spot, "on_initialize", failure)
     else:
-        await _gone(spot)
+        await retirement.clear_away(spot)
 
 
 async def _final_image(turn: Turn, cell: Cell) -> bytes | None:
@@ -282,29 +199,3 @@ async def _final_image(turn: Turn, cell: Cell) -> bytes | None:
         if cell.objects.placement.closed_for_good:
             cell.objects.lifecycle.mark_forced(ForceReason.STATE_NOT_SAVED)
     return cell.saved if cell.durable else cell.snapshot()
-
-
-async def _finish(cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
-    if not cell.gone:
-        await _release_patiently(cell, image, ttl)
-    await _gone(cell)
-
-
-async def _gone(cell: Cell) -> None:
-    if not cell.gone:
-        retire(cell)
-    await dispose(cell)
-
-
-async def _release_patiently(cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
-    cell.owned = False
-    complained = False
-    while cell.token != ABSENT or image is not None:
-        try:
-            await cell.objects.claims.release(cell, image, ttl)
-            return
-        except FrameworkError as error:
-            if not complained:
-                complained = True
-                log.warning("%s waits for the store to let it go: %s", label(cell.key), error)
-        await trio.sleep(_RETRY_SECONDS)

@@ -11,9 +11,10 @@ import trio
 
 from zlink_trio.contracts import DeadlineExceeded, FrameworkError
 from zlink_trio.hosting.lifecycle import ForceReason
-from zlink_trio.objects import endings
+from zlink_trio.objects import endings, retirement
+from zlink_trio.objects.actor_cell import ActorCell
 from zlink_trio.objects.blueprints import ACTOR_KIND, ENTRY, INSTANCE, USER
-from zlink_trio.objects.cells import ActorCell, Cell
+from zlink_trio.objects.cells import Cell
 from zlink_trio.objects.holding import hold, seize
 from zlink_trio.objects.placement import CLOSED
 from zlink_trio.objects.records import label
@@ -118,7 +119,7 @@ class Evacuation:
             if not cell.gone:
                 log.error("%s cannot be parked: %s", label(cell.key), error)
                 self._objects.lifecycle.mark_forced(ForceReason.STATE_NOT_SAVED)
-                await endings.abandon(cell, cell.saved)
+                await retirement.abandon(cell, cell.saved)
         self._begun.discard(cell)
 
     async def _end_in_time(self, cell: Cell) -> None:

@@ -17,7 +17,7 @@ import trio
 from zlink_trio.contracts import FrameworkError
 from zlink_trio.locations.store import Put
 from zlink_trio.net.alarms import Alarm
-from zlink_trio.objects import endings
+from zlink_trio.objects import retirement
 from zlink_trio.objects.records import EVICTION_MEMORY, FORMAT, OWNER_PREFIX, label
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Fence(Alarm):
         for cell in cells:
             if not cell.gone:
                 log.warning("%s was taken over by another node, and is dropped", label(cell.key))
-                endings.lose(cell)
+                retirement.lose(cell)
 
     def ring(self) -> None:
         self.frozen = True

@@ -33,7 +33,8 @@ from zlink_trio.objects.seats import Seat, find_seat
 from zlink_trio.objects.turns import Turn
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import ActorCell, SpotCell
+    from zlink_trio.objects.actor_cell import ActorCell
+    from zlink_trio.objects.spot_cell import SpotCell
 
 Encoded: TypeAlias = tuple[str, str, bytes]  # Packet name, content type, payload.
 

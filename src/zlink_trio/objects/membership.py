@@ -16,7 +16,8 @@ from zlink_trio.objects.seats import Seat, free_seat
 from zlink_trio.objects.turns import Turn
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import ActorCell, SpotCell
+    from zlink_trio.objects.actor_cell import ActorCell
+    from zlink_trio.objects.spot_cell import SpotCell
 
 
 def attach(actor: ActorCell, spot: SpotCell) -> None:

@@ -22,13 +22,15 @@ from zlink_trio.contracts import (
 )
 from zlink_trio.contracts.origin import current_origin
 from zlink_trio.mesh.waiter import ReplyTo
-from zlink_trio.objects import activation, endings, seats
+from zlink_trio.objects import activation, endings, retirement, seats
+from zlink_trio.objects.actor_cell import ActorCell
 from zlink_trio.objects.arrivals import Arrival
 from zlink_trio.objects.base import ClosingReason
-from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
+from zlink_trio.objects.cells import Cell
 from zlink_trio.objects.letters import Letter
 from zlink_trio.objects.links import Link, Op
 from zlink_trio.objects.records import ACTOR, label
+from zlink_trio.objects.spot_cell import SpotCell
 from zlink_trio.objects.turns import Turn
 
 if TYPE_CHECKING:
@@ -103,7 +105,7 @@ class Moves:
                 await endings.say_closing(cell, ClosingReason.RELOCATED)
         current_origin.reset(outer)
         for cell in reversed(cells):
-            await endings.dispose(cell)
+            await retirement.dispose(cell)
 
     @contextlib.asynccontextmanager
     async def stand_in(self, actor_type: str, actor_id: str) -> AsyncIterator[ActorCell]:
@@ -114,7 +116,7 @@ class Moves:
         with contextlib.suppress(FrameworkError):
             await activation.construct(actor)
         yield actor
-        await endings.dispose(actor)
+        await retirement.dispose(actor)
 
     async def _flush_pushes(self, cells: Sequence[Cell], target: Link) -> None:
         """Wait until the gateways have what was pushed from here, before the target can push."""
@@ -159,7 +161,7 @@ class Moves:
                 cell.pool = None
                 if cell.blueprint.subscriptions:
                     cell.enqueue(objects.multicast.last_heard(cell))
-            endings.retire(cell, target, entry["stay"])
+            retirement.retire(cell, target, entry["stay"])
 
     def _part_came(self, link: Link, name: str, body: bytes, reply_to: ReplyTo) -> None:
         """Keep a piece of a large parcel. An empty one calls the parcel off."""

@@ -17,8 +17,8 @@ from zlink_trio.objects.letters import CAUGHT_UP, EVENT, Letter
 from zlink_trio.objects.links import Link, Op
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import SpotCell
     from zlink_trio.objects.runtime import Objects
+    from zlink_trio.objects.spot_cell import SpotCell
 
 _CATCH_UP_SECONDS = 5.0
 _PUBLISHERS_KEPT = 16  # By each Spot, of those that are no longer linked.

@@ -27,8 +27,8 @@ from zlink_trio.objects.records import (
 )
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import SpotCell
     from zlink_trio.objects.runtime import Objects
+    from zlink_trio.objects.spot_cell import SpotCell
 
 T = TypeVar("T")
 

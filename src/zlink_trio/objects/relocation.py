@@ -14,11 +14,12 @@ import trio
 from zlink_trio.contracts import DataLost, FrameworkError, InternalFailure
 from zlink_trio.hosting.lifecycle import HostState
 from zlink_trio.hosting.runtime import BlockedReason, RelocationResult
-from zlink_trio.objects.cells import Cell, SpotCell
+from zlink_trio.objects.cells import Cell
 from zlink_trio.objects.holding import seize
 from zlink_trio.objects.links import Link
 from zlink_trio.objects.placement import CLOSED, OPEN
 from zlink_trio.objects.records import label
+from zlink_trio.objects.spot_cell import SpotCell
 from zlink_trio.objects.state import StateTooLarge
 from zlink_trio.objects.turns import Turn
 from zlink_trio.objects.units import heads_unit, in_waves, is_pinned, unit_of

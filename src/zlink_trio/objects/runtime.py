@@ -20,9 +20,9 @@ from zlink_trio.hosting.signatures import name_of
 from zlink_trio.locations.runtime import Locations
 from zlink_trio.mesh.node import MeshNode
 from zlink_trio.net.alarms import Alarm
-from zlink_trio.objects import activation, endings, janitor
+from zlink_trio.objects import activation, janitor, retirement
 from zlink_trio.objects.blueprints import ACTOR_KIND, ENTRY, Blueprint
-from zlink_trio.objects.cells import Cell, SpotCell
+from zlink_trio.objects.cells import Cell
 from zlink_trio.objects.census import Census
 from zlink_trio.objects.claims import Claims
 from zlink_trio.objects.collector import fewer_collections
@@ -46,6 +46,7 @@ from zlink_trio.objects.saver import Saver
 from zlink_trio.objects.scheduler import Scheduler
 from zlink_trio.objects.sessions import Sessions
 from zlink_trio.objects.shuffling import shuffle
+from zlink_trio.objects.spot_cell import SpotCell
 from zlink_trio.objects.timers import Ticker
 
 log = logging.getLogger("zlink.objects")
@@ -205,7 +206,7 @@ class Objects:
         cells = list(self.cells.values())
         with trio.move_on_after(2, shield=True):
             for cell in cells:
-                await endings.dispose(cell)
+                await retirement.dispose(cell)
             if not cells and (self.blueprints or self.entry_blueprints):
                 with contextlib.suppress(FrameworkError):
                     await self.locations.store.commit({}, deletes=[OWNER_PREFIX + self.host_id])

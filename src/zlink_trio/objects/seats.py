@@ -16,7 +16,7 @@ from zlink_trio.objects.holding import hold
 from zlink_trio.objects.links import Link
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import SpotCell
+    from zlink_trio.objects.spot_cell import SpotCell
 
 MAX_MISSED: Final = 4096
 

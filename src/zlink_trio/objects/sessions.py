@@ -14,11 +14,12 @@ from zlink_trio.contracts import (
     Unavailable,
 )
 from zlink_trio.objects import callbacks
-from zlink_trio.objects.cells import ActorCell, Attachment, SpotCell
+from zlink_trio.objects.actor_cell import ActorCell, Attachment
 from zlink_trio.objects.edge import Push, Unbound
 from zlink_trio.objects.letters import DISCONNECT, UNBIND, Letter
 from zlink_trio.objects.links import Link, Op
 from zlink_trio.objects.records import label
+from zlink_trio.objects.spot_cell import SpotCell
 
 if TYPE_CHECKING:
     from zlink_trio.objects.runtime import Objects

@@ -7,11 +7,13 @@ import logging
 import trio
 
 from zlink_trio.contracts import FrameworkError
-from zlink_trio.objects import activation, endings
-from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
+from zlink_trio.objects import activation, retirement
+from zlink_trio.objects.actor_cell import ActorCell
+from zlink_trio.objects.cells import Cell
 from zlink_trio.objects.holding import hold
 from zlink_trio.objects.records import label
 from zlink_trio.objects.relocation import ATTEMPT_SECONDS, is_lasting, move_unit
+from zlink_trio.objects.spot_cell import SpotCell
 from zlink_trio.objects.turns import Turn, Turns
 from zlink_trio.objects.units import heads_unit, is_pinned, unit_of
 
@@ -53,7 +55,7 @@ async def _rebuild(turn: Turn) -> None:
         header, state = activation.read_image(cell, cell.capture())
         timers = cell.timers if isinstance(cell, SpotCell) else None
         progress = timers.progress() if timers else {}
-        await endings.dispose(cell)
+        await retirement.dispose(cell)
         await activation.construct(cell, state)
         await activation.initialize(cell, header)
         if timers is not None:

@@ -22,7 +22,7 @@ from zlink_trio.objects.records import label, wall_time
 from zlink_trio.objects.turns import Turn, Turns
 
 if TYPE_CHECKING:
-    from zlink_trio.objects.cells import SpotCell
+    from zlink_trio.objects.spot_cell import SpotCell
 
 log = logging.getLogger("zlink.objects")
 

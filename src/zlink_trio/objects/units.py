@@ -8,8 +8,10 @@ from typing import Final
 
 import trio
 
+from zlink_trio.objects.actor_cell import ActorCell
 from zlink_trio.objects.blueprints import ENTRY
-from zlink_trio.objects.cells import ActorCell, Cell, SpotCell
+from zlink_trio.objects.cells import Cell
+from zlink_trio.objects.spot_cell import SpotCell
 
 _AT_ONCE: Final = 48
 _STRAGGLER_SECONDS: Final = 0.1  # After this, slow objects no longer count towards _AT_ONCE.
