@@ -39,7 +39,7 @@ def test_an_unknown_name_is_an_attribute_error():
         _ = zl.Spott
 
 
-OPTIONAL = "coredis httptools httpx msgpack google.protobuf prometheus_client opentelemetry.sdk"
+OPTIONAL = "hiredis httptools httpx msgpack google.protobuf prometheus_client opentelemetry.sdk"
 SERVER = " ".join(f"zlink_trio.{name}" for name in zl._PACKAGES[2:])
 
 

@@ -154,7 +154,7 @@ def test_mistakes_are_one_line_without_the_password(cli, monkeypatch):
         "COMMAND": cli.fails(),
     }
     monkeypatch.delitem(sys.modules, "zlink_trio.locations.redis")
-    monkeypatch.setitem(sys.modules, "coredis.connection", None)
+    monkeypatch.setitem(sys.modules, "hiredis", None)
     lines["pip install 'zlink-trio[redis]'"] = cli.fails("status", "--store", url)
     for expected, line in lines.items():
         assert expected in line
