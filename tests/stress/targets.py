@@ -8,7 +8,6 @@ import itertools
 import logging
 import re
 from math import inf
-from unittest import mock
 
 import h11
 import httptools
@@ -24,7 +23,6 @@ from tests.support.web import request
 from zlink_trio import wire
 from zlink_trio.mesh import wire as mesh_wire
 from zlink_trio.net.endpoints import parse_endpoint
-from zlink_trio.objects import forms
 from zlink_trio.testing import cluster
 from zlink_trio.testing.transport import MemoryTransport
 from zlink_trio.wire import websocket
@@ -238,12 +236,6 @@ async def sessions():
 @contextlib.asynccontextmanager
 async def links():
     """A peer says a good hello, or with an odd first byte its own, and then anything."""
-    read_letter, numbers = forms.read_letter, itertools.count()
-
-    def with_a_stay_of_its_own(head):
-        # Routes have no loops because no peer places two objects under one stay. A fuzzer would.
-        *fields, stay, place = read_letter(head)
-        return [*fields, f"{stay}-{next(numbers)}" if place else stay, place]
 
     async def check(data):
         endpoint = parse_endpoint(node.get(zl.RouteMeshRuntime).status("game").endpoint, ["tcp"])
@@ -251,7 +243,7 @@ async def links():
         messages = data[1:].split(CUT)
         if sum(data[:1]) % 2 == 0:
             messages.insert(0, _hello(node._options._locations.store_id))
-        with no_tracebacks(), mock.patch.object(forms, "read_letter", with_a_stay_of_its_own):
+        with no_tracebacks():
             async with MemoryTransport(node._transport.fabric).open(settings) as sock:
                 connection = await sock.dial(endpoint)
                 for message in filter(None, messages):
