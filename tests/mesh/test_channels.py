@@ -11,6 +11,7 @@ import trio
 import zlink_trio as zl
 from tests.mesh.kit import Desk, Done, Note, Work, caller, member, tune
 from tests.support.hosts import free_port, until
+from zlink_trio.mesh.wire import BATCH_BYTES
 
 
 @pytest.fixture(params=["remote", "local"])
@@ -232,7 +233,7 @@ async def test_large_and_small_messages_keep_their_order_and_content(pair):
         return data
 
     client, server = await pair(handlers=[echo])
-    sizes = [0, 10, 32_767, 32_768, 32_769, 5, 300_000] * 8
+    sizes = [0, 10, BATCH_BYTES - 1, BATCH_BYTES, BATCH_BYTES + 1, 5, 40_000, 600_000] * 6
 
     async def check(number, size):
         with pytest.raises(zl.NotFound):

@@ -91,12 +91,13 @@ class Credit:
 
 
 class Debt:
-    """What the receiver owes. It pays only when the sender has used half of the lane."""
+    """What the receiver owes. It pays once a loop pass, while half of the lane is in use."""
 
     __slots__ = (
         "_bytes",
         "_done_bytes",
         "_done_messages",
+        "_due",
         "_lane",
         "_link",
         "_max_bytes",
@@ -111,27 +112,33 @@ class Debt:
         self._max_messages = messages
         self._max_bytes = size
         self._messages = self._bytes = self._done_messages = self._done_bytes = 0
-        self._pressed = False
+        self._pressed = self._due = False
 
     def incur(self, size: int) -> None:
-        if self._pressed and (
+        full = self._pressed and (
             self._messages >= self._max_messages or self._bytes >= self._max_bytes
-        ):
+        )
+        if full and self._lane != OBJECT_LANE:
             raise wire.WireError("the peer sent more than its credit allows")
         self._messages += 1
         self._bytes += size
         if self._messages * 2 >= self._max_messages or self._bytes * 2 >= self._max_bytes:
             self._pressed = True
-            if self._done_messages:
-                self._pay()
+            if self._done_messages and not self._due:
+                self._pay_soon()
 
     def finish(self, size: int) -> None:
         self._done_messages += 1
         self._done_bytes += size
-        if self._pressed:
-            self._pay()
+        if self._pressed and not self._due:
+            self._pay_soon()
+
+    def _pay_soon(self) -> None:
+        self._due = True
+        self._link.defer(self._pay)
 
     def _pay(self) -> None:
+        self._due = False
         record = wire.dump(self._lane, self._done_messages, self._done_bytes)
         self._messages -= self._done_messages
         self._bytes -= self._done_bytes

@@ -66,39 +66,38 @@ class Link:
         self._outbox: list[bytes] = []
         self._outbox_bytes = 0
         self._flush_is_due = False
+        self._deferred: list[Callable[[], None]] = []
         self._reading = False
         self._begun: tuple[int, int, float, bytes] | None = None  # Its body comes next.
         self._missed_probes = 0
-        self._doom = ""
         self._on_frame: Callable[[int, int, float, bytes, bytes], None] = self._before_ready
 
-    def write(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
-        """Add a frame to the batch that leaves in this loop pass or the next."""
-        if not self._flush_is_due:
-            self._flush_is_due = True
-            self.node.flush_soon(self)
-        self._append(op, number, seconds, head, body)
+    def write(
+        self, op: int, number: int, seconds: float, head: bytes, body: bytes, alone: bool = False
+    ) -> None:
+        """Add a frame to the batch that leaves in this loop pass or the next.
 
-    def write_now(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
-        """Write a frame that has no company coming, and save the loop pass."""
-        if self._reading:
-            self.write(op, number, seconds, head, body)
-        else:
-            self._append(op, number, seconds, head, body)
+        ``alone`` says that no company is coming, so that it may leave now and save the pass.
+        """
+        head_size, body_size = len(head), len(body)
+        if head_size >= BATCH_BYTES:  # With others before it, it might be too large a batch.
             self.flush()
-
-    def _append(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
         if not number and op in MESSAGE_OPS:
             self.tally.written += 1
-        head_size, body_size = len(head), len(body)
         if body_size >= BATCH_BYTES:
             self._outbox += (pack_header(op + BODY_FOLLOWS, number, seconds, head_size, 0), head)
             self.flush(bytes(body))
             return
         self._outbox += (pack_header(op, number, seconds, head_size, body_size), head, body)
         self._outbox_bytes += HEADER_BYTES + head_size + body_size
-        if self._outbox_bytes >= BATCH_BYTES or len(self._outbox) >= _PARTS_PER_BATCH:
+        if (
+            (alone and not self._reading)
+            or self._outbox_bytes >= BATCH_BYTES
+            or len(self._outbox) >= _PARTS_PER_BATCH
+        ):
             self.flush()
+        elif not self._flush_is_due:
+            self._flush_soon()
 
     def flush(self, last_body: bytes = b"") -> None:
         if self._outbox:
@@ -114,16 +113,25 @@ class Link:
                     self.connection.send(last_body)
                 self.tally.sent = self.tally.written
 
+    def defer(self, action: Callable[[], None]) -> None:
+        """Do ``action`` before the flush that ends this loop pass or the next."""
+        self._deferred.append(action)
+        self._flush_soon()
+
     def doom(self, reason: str) -> None:
         """End the link in the next loop pass: the caller cannot take the callbacks now."""
-        self._doom = reason
-        self.node.flush_soon(self)
+        self.defer(lambda: self.end(Ending.LOST, reason))
 
     def end_pass(self) -> None:
+        while self._deferred:
+            self._deferred.pop()()
         self._flush_is_due = False
         self.flush()
-        if self._doom:
-            self.end(Ending.LOST, self._doom)
+
+    def _flush_soon(self) -> None:
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self.node.flush_soon(self)
 
     def receive(self, message: bytes) -> None:
         self._missed_probes = 0
@@ -200,10 +208,10 @@ class Link:
 
     def _on_goodbye(self, last_read: int, head: bytes, body: bytes) -> None:
         code, reason = wire.load(head, str, str)
-        if body:
-            self.tally.settle(*wire.load(body, int))
         ending = Ending(code) if code in tuple(Ending) else Ending.LOST
         self.say_goodbye(ending, f"the other side said {reason!r}", last_run=last_read)
+        if body:
+            self.tally.settle(*wire.load(body, int))
         self.end(ending, reason)
 
     def _before_ready(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:

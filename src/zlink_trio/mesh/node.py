@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 import trio
 
-from zlink_trio.contracts import FrameworkError, NotConfigured
+from zlink_trio.contracts import FrameworkError
 from zlink_trio.hosting.host import Host
 from zlink_trio.locations.runtime import Locations
 from zlink_trio.mesh import wire
@@ -308,11 +308,6 @@ class MeshNode:
                 "%s: one-way messages to %r: %d lost, and %d that may be, because %s",
                 *(self.label, link.peer.node_id, lost, doubtful, link.reason),
             )
-
-    def no_receiver(self, op: int) -> FrameworkError:
-        return NotConfigured(
-            "the peer does not take such messages", detail=f"node {self.node_id!r}, op {op}"
-        )
 
     def _hello(self) -> wire.Hello:
         return wire.Hello(

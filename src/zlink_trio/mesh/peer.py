@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
-from zlink_trio.contracts import CapacityExceeded, FrameworkError, Unavailable
+from zlink_trio.contracts import CapacityExceeded, FrameworkError, NotConfigured, Unavailable
 from zlink_trio.hosting.handlers import failure_of
 from zlink_trio.mesh import wire
 from zlink_trio.mesh.credit import OBJECT_LANE, Credit, Debt
@@ -87,9 +87,8 @@ class Peer:
         """Send a request whose size, credit and timeout are the caller's concern. Gives its id."""
         link, pending = self.link, self.pending
         number = link.last_written = link.last_written + 1
-        write = link.write if pending else link.write_now
         pending[number] = reply_to
-        write(op, number, seconds, head, body)
+        link.write(op, number, seconds, head, body, len(pending) == 1)
         return number
 
     def credit(self, lane: str) -> Credit:
@@ -122,13 +121,27 @@ class Peer:
         return Unavailable("the peer cannot be reached", detail=detail, may_have_run=may_have_run)
 
     def receive(self, op: int, number: int, seconds: float, head: bytes, body: bytes) -> None:
-        if op in _ANSWERS:
+        if op >= CHANNEL:
+            deadline = self._now() + seconds if seconds != inf else inf
+            inbound = Inbound(self, number, deadline, head, body)
+            try:
+                if receiver := self._node.receivers.get(op):
+                    receiver(inbound)
+                else:
+                    detail = f"node {self._node.node_id!r}, op {op}"
+                    inbound.fail(NotConfigured("the peer takes no such messages", detail=detail))
+            except WireError:
+                raise
+            except Exception as failure:
+                inbound.fail(failure_of(failure, log, f"the receiver of op {op}"))
+            if op >= FIRST_OBJECT_OP:
+                self._object_debt.incur(inbound.size)
+                self._object_debt.finish(inbound.size)
+        elif op in _ANSWERS:
             error = wire.load_error(head) if op == ERROR else None
             reply_to = self.pending.pop(number, None)
             if reply_to is not None:
                 _answer(reply_to, head, body, error)
-        elif op >= CHANNEL:
-            self._deliver(op, Inbound(self, number, self._now() + seconds, head, body))
         elif op == wire.CREDIT:
             lane, messages, size = wire.load(head, str, int, int)
             if lane not in self._credits:
@@ -151,21 +164,6 @@ class Peer:
         pending, self.pending = self.pending, {}
         for number, reply_to in pending.items():
             _answer(reply_to, b"", b"", self.unavailable(reason, may_have_run=number <= last_run))
-
-    def _deliver(self, op: int, inbound: Inbound) -> None:
-        receiver = self._node.receivers.get(op)
-        try:
-            if receiver is None:
-                inbound.fail(self._node.no_receiver(op))
-            else:
-                receiver(inbound)
-        except WireError:
-            raise
-        except Exception as error:
-            inbound.fail(failure_of(error, log, f"the receiver of op {op}"))
-        if op >= FIRST_OBJECT_OP:
-            self._object_debt.incur(inbound.size)
-            self._object_debt.finish(inbound.size)
 
     def _charge_objects(self, head: bytes, body: bytes) -> None:
         if not self.ready:
@@ -221,8 +219,7 @@ class Inbound:
             self._answered = True
             peer = self.peer
             peer.unanswered -= 1
-            write = peer.link.write if peer.unanswered else peer.link.write_now
-            write(op, self._number, 0.0, head, body)
+            peer.link.write(op, self._number, 0.0, head, body, not peer.unanswered)
 
 
 class _Timed(Alarm):

@@ -78,7 +78,7 @@ class Runner:
             while queue:
                 job = queue.popleft()
                 self._blocked_in_a_row += 1
-                while queue and self._waking < min(len(queue), self._blocked_in_a_row):
+                while self._waking < self._blocked_in_a_row and self._waking < len(queue):
                     self._wake()
                 ticket = self._started = self._started + 1
                 await job.run()

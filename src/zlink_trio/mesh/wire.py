@@ -30,8 +30,8 @@ BODY_FOLLOWS: Final = 128
 
 HEAD_ROOM: Final = 1024 * 1024
 """How far a frame's head and body together may exceed the message size limit."""
-BATCH_BYTES: Final = 32 * 1024
-BATCH_FRAMES: Final = 32
+BATCH_BYTES: Final = 256 * 1024
+BATCH_FRAMES: Final = 64
 """A batch leaves once it has this much, so that the peer works while the next one is filled."""
 
 DEPTHS: Final = 64
@@ -52,7 +52,8 @@ class WireError(Exception):
 
 
 def largest_batch(max_message_bytes: int) -> int:
-    return BATCH_BYTES + HEADER_BYTES + HEAD_ROOM + max_message_bytes
+    """The largest frame, and 32 KiB of others before it."""
+    return 32 * 1024 + HEADER_BYTES + HEAD_ROOM + max_message_bytes
 
 
 def frames(batch: bytes) -> Iterator[tuple[int, int, float, bytes, bytes]]:

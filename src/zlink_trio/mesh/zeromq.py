@@ -50,13 +50,13 @@ _get: Any = _Backend.get
 
 _MESSAGES_PER_PASS = 64
 _BYTES_PER_PASS = 128 * 1024
-_QUIET_PASSES = 2
 _LINGER_MS = 250
 _CURVE_OVERHEAD = 64
 _DIALLED = b"d"
 _SWEEP_DELAYS = (0.001, 0.01, 0.1)
 _EVENTS_PER_PASS = 32  # Few, so that a handshake has some passes before a crowd pushes it out.
 _DESCRIPTORS_TO_OPEN = 12
+_HEAP_BLOCK_BYTES = 16 * 1024 * 1024
 _NEVER_MS = 2**31 - 1
 
 _ENDINGS: dict[int, str] = {
@@ -81,6 +81,7 @@ class ZmqTransport(Transport):
         with _naming_failure(settings):
             address = None if settings.bind is None else await _resolve(settings.bind)
         _check_descriptors(settings.owner)
+        _keep_freed_buffers()
         # A context has one ZAP handler, and each socket may have a secret of its own.
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         try:
@@ -245,11 +246,9 @@ class _Router:
             nursery.start_soon(self._read_leftovers)
             descriptor = self.socket.fileno()
             while True:
-                # Asking epoll again can wait until what was read has been answered.
-                quiet_passes = 0 if self._read() else _QUIET_PASSES
-                while quiet_passes < _QUIET_PASSES:
+                while self._read():  # Asking again can wait until what was read has been answered.
+                    await trio.lowlevel.cancel_shielded_checkpoint()
                     await trio.lowlevel.checkpoint()
-                    quiet_passes = 0 if self._read() else quiet_passes + 1
                 await trio.lowlevel.wait_readable(descriptor)
 
     async def _read_leftovers(self) -> None:
@@ -362,6 +361,15 @@ def _check_descriptors(owner: str) -> None:
             f"{owner} needs {_DESCRIPTORS_TO_OPEN} free file descriptors to start: "
             f"{error.strerror}; raise the limit (ulimit -n)",
         ) from None
+
+
+def _keep_freed_buffers() -> None:
+    """Stop glibc from giving each large buffer back to the kernel, to be faulted in again.
+
+    Once a block has been freed, it serves all smaller ones from its heap and keeps twice that much
+    free (mallopt(3), on the dynamic threshold). This block's pages are never touched.
+    """
+    bytes(_HEAP_BLOCK_BYTES)
 
 
 @contextlib.contextmanager
