@@ -132,6 +132,19 @@ def test_a_large_message_leaves_the_collector_as_it_was(enabled):
         gc.enable()
 
 
+def test_the_collector_is_held_back_for_a_type_while_its_messages_are_large():
+    usual, held = gc.get_threshold(), []
+
+    def as_text(size):
+        held.append(gc.get_threshold() != usual)
+        return "x" * len(size)
+
+    codec = zl.Codecs().add_type(range, str, encode=as_text, decode=range).json(range)
+    for size in (50_000, 50_000, 1, 1):
+        codec.encode(range(size))
+    assert (held, gc.get_threshold()) == ([False, True, True, False], usual)
+
+
 def test_what_the_application_does_to_the_collector_during_a_decode_stands():
     def decode_while(action):
         @attrs.frozen

@@ -107,14 +107,20 @@ def encoder(
     copier = functools.cache(
         lambda: depth_checked(Writer(exclusive=False, untyped=untyped).build(shape))
     )
+    large = False  # Nothing tells a value's size beforehand, so the type's last one stands for it.
 
     def encode(value: Any) -> bytes:
+        nonlocal large
+        if large and not is_held():
+            return held_back(encode, value)
         try:
             data = write(value)
         except RecursionError:
             raise Invalid(TOO_DEEP) from None
         try:
-            return serialize(data)
+            payload = serialize(data)
+            large = len(payload) > LARGE
+            return payload
         except _REFUSALS:
             # It may be only that a key is a subclass of str, as a StrEnum is, or an integer long.
             data = copier()(value)
