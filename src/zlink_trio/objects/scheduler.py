@@ -24,9 +24,10 @@ if TYPE_CHECKING:
     from zlink_trio.objects.runtime import Objects
 
 # One queue gives way after a slice, and all of them give the loop back after a pass.
-_SLICE_SECONDS: Final = 0.001
+_SLICE_SECONDS: Final = 0.0005
 _SLICE_JOBS: Final = 256
 _PASS_SECONDS: Final = 0.01
+_RESTING_PASSES: Final = 2
 _MAX_IDLE_RUNNERS: Final = 32
 
 
@@ -34,6 +35,7 @@ class Scheduler:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._ready: deque[Turns] = deque()
+        self._resting: list[Turns] = []
         self._frozen: list[Turns] = []
         self._idle: list[trio.lowlevel.Task] = []
         self._coming = 0  # Runners that will look at the ready queues in the next loop pass.
@@ -94,17 +96,27 @@ class Scheduler:
                 if not ready or time > pass_end or len(context) > 1:
                     break
                 turns = ready.popleft()
-                if ready and not self._coming:
+                if (ready or self._resting) and not self._coming:
                     self._call_runner()
                 self._inside_turn = True
                 time = await self._serve(turns, time, context)
                 self._inside_turn = False
             if ready and not self._coming:
                 self._call_runner()
+            if self._resting:
+                await self._rest()
             if len(self._idle) >= _MAX_IDLE_RUNNERS or len(context) > 1:
                 return
             self._idle.append(task)
             await trio.lowlevel.wait_task_rescheduled(stop_idling)
+
+    async def _rest(self) -> None:
+        """Queues that used up their slice sit out the passes that a quiet one's answer takes."""
+        resting, self._resting = self._resting, []
+        for _ in range(_RESTING_PASSES):
+            await trio.lowlevel.checkpoint()
+        for turns in resting:
+            self.wake(turns)
 
     async def _serve(self, turns: Turns, time: float, context: Context) -> float:
         """Run the jobs of one queue for a slice of time. Gives the time afterwards."""
@@ -132,5 +144,5 @@ class Scheduler:
                 return time
             if time > slice_end or len(context) > 1:
                 break
-        self.wake(turns)
+        self._resting.append(turns)
         return time
