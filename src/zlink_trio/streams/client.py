@@ -166,7 +166,8 @@ class Client(Alarm):
             too_large = isinstance(error, CapacityExceeded)
             self.refuse(request, error if too_large else InternalFailure("internal error"))
         else:
-            self.outbox.make_room_for_reply(len(response))
+            if self._connection.unsent:
+                self.outbox.make_room_for_reply(len(response))
             self.outbox.send(response)
 
     def refuse(self, frame: wire.Frame, error: FrameworkError) -> None:
@@ -177,7 +178,9 @@ class Client(Alarm):
         self.node.telemetry.dispatch_error("stream", reason, "reply_error", packet=frame.name)
         self.refuse(frame, error)
 
-    def relay_done(self) -> None:
+    def relay_done(self, size: int) -> None:
+        self.node.relayed_bytes -= size
+        self.relay.outstanding -= 1
         if self._resume is not None:
             self._resume.set()
         if self.last_word is not None:

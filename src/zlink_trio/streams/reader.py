@@ -52,7 +52,7 @@ class Reader:
         self._decoder = wire.FrameDecoder(client.max_payload)
         self._size = _SHORT_READ
         self._budget = 0
-        self._counted = False  # Towards the node's unread input.
+        self._counted = 0  # Bytes, towards the node's unread input.
         self._errand: Errand | None = None
         self._stopped = False
         self.websocket = WebSocketReader(self._pong) if client.outbox.framing.websocket else None
@@ -76,7 +76,8 @@ class Reader:
             while self._errand is not None:
                 await self._errand()
                 self._errand = self._advance()
-                self._count_input(moved_on=True)
+                if self._counted:
+                    self._count_input(moved_on=True)
 
     def discard(self) -> None:
         """The session has closed, though its handler may run on: let go of what has arrived."""
@@ -85,25 +86,26 @@ class Reader:
 
     def _count_input(self, *, moved_on: bool) -> None:
         """Past the node's limit, the clients whose input has lain longest are cut off."""
-        size = self._decoder.footprint
-        if size or self._counted:
-            unread, connection = self._client.node.unread, self._client.outbox.connection
-            if moved_on or not size:
-                unread.release(connection)
-            if size:
-                unread.hold(connection, size)
-            self._counted = size > 0
+        unread, connection = self._client.node.unread, self._client.outbox.connection
+        size = self._counted = self._decoder.footprint()
+        if moved_on or not size:
+            unread.release(connection)
+        if size:
+            unread.hold(connection, size)
 
     def _take(self, data: bytes) -> bool:
         self.silent_beats = 0
-        frames = 0
-        if self.websocket is not None:
-            data, frames = self.websocket.feed(data), self.websocket.frames
+        websocket = self.websocket
+        if websocket is not None:
+            data = websocket.feed(data)
         self._decoder.feed(data)
         self._budget = _PACKETS_PER_PASS
         errand = self._errand = self._advance()
-        self._count_input(moved_on=self._budget < _PACKETS_PER_PASS or errand is _checkpoint)
-        large = len(data) > max(_SHORT_READ // 2, frames * _LARGE_FRAME)
+        if self._counted or self._decoder.footprint():
+            self._count_input(moved_on=self._budget < _PACKETS_PER_PASS or errand is _checkpoint)
+        large = len(data) > _SHORT_READ // 2 and (
+            websocket is None or len(data) > websocket.frames * _LARGE_FRAME
+        )
         size, self._size = self._size, READ_SIZE if large else _SHORT_READ
         return errand is None and size == self._size and not self._stopped
 
@@ -134,7 +136,7 @@ class Reader:
                 and frame.name not in node.sessions.routes
                 and client.last_word is None
                 and not node.telemetry.tracing
-                and not client.outbox.is_well_behind()
+                and not (client.outbox.connection.unsent and client.outbox.is_well_behind())
             ):
                 try:
                     relay.forward(frame)

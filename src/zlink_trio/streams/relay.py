@@ -111,14 +111,8 @@ class _Relayed:
     def reply(self, content_type: bytes, payload: bytes) -> None:
         if self._frame.sequence:
             self._client.reply(self._frame, _CODECS.get(content_type, -1), payload)
-        self._done()
+        self._client.relay_done(self._size)
 
     def fail(self, error: FrameworkError) -> None:
         self._client.refuse(self._frame, error)
-        self._done()
-
-    def _done(self) -> None:
-        client = self._client
-        client.node.relayed_bytes -= self._size
-        client.relay.outstanding -= 1
-        client.relay_done()
+        self._client.relay_done(self._size)

@@ -67,7 +67,6 @@ class FrameDecoder:
         """How many bytes were fed and not yet handed out."""
         return len(self._data) - self._at + len(self._fresh or b"")
 
-    @property
     def footprint(self) -> int:
         """``buffered``, and the bytes already handed out that share its memory."""
         return len(self._fresh or self._data)

@@ -102,6 +102,18 @@ class WebSocketReader:
         self.error: WebSocketError | None = None
 
     def feed(self, data: bytes) -> bytes:
+        size = len(data) - 2 - self._mask_size
+        if (
+            0 <= size < 126
+            and data[0] == _FINAL | _BINARY
+            and data[1] == self._mask_flag | size
+            and not (self._held or self._left or self._fragmented or self.close_code)
+        ):
+            self.frames = 1  # One small, whole message: by far the usual read.
+            return apply_mask(data[6:], data[2:6]) if self._mask_size else data[2:]
+        return self._read(data)
+
+    def _read(self, data: bytes) -> bytes:
         parts: list[bytes] = []
         if self._held:
             data, self._held = self._held + data, b""
