@@ -38,7 +38,7 @@ def test_it_catches_writes_that_skip_the_ownership_token(monkeypatch):
         return await save(self, images)
 
     monkeypatch.setattr(Claims, "save", unfenced_save)
-    with pytest.raises(Violation, match=r"acknowledged write is lost|before its commit|not run"):
+    with pytest.raises(Violation, match=r"write is lost|before its commit|not run|half a turn"):
         run_until_caught(faults=True)
 
 

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Final
 
 from zlink_trio.hosting.flows import Span
-from zlink_trio.mesh.meters import RequestMeters
+from zlink_trio.mesh.meters import RequestMeters, dropped
 from zlink_trio.objects.blueprints import ACTOR_KIND, INSTANCE, Blueprint
 from zlink_trio.objects.letters import CLIENT_REQUEST, EVENT, REQUEST, Letter
 from zlink_trio.objects.placement import MAX_STARTING
@@ -149,8 +149,7 @@ class Meters:
             self.count_drop(cell.blueprint.mesh, _surface(cell), kind, reason)
 
     def count_drop(self, mesh: str, surface: str, kind: str, reason: str) -> None:
-        labels = {"mesh_name": mesh, "surface": surface, "message_kind": kind, "reason": reason}
-        self._telemetry.counter("mesh_node.messages.dropped", "{message}", **labels).value += 1
+        dropped(self._telemetry, mesh, surface, kind, reason).value += 1
 
     def activated(self, cell: Cell, result: str, began: float) -> None:
         telemetry = self._telemetry
