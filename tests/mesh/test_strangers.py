@@ -3,9 +3,12 @@
 import contextlib
 import os
 import resource
+import signal
 import socket
+import struct
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import trio
@@ -76,6 +79,19 @@ async def test_a_stranger_may_stay_only_so_long(start, visit):
     began, sock = trio.current_time(), visit(server)
     await until(lambda: not is_open(sock))
     assert trio.current_time() - began > 0.25
+
+
+async def test_a_connection_reset_before_it_is_accepted_costs_only_itself(start, processes, visit):
+    server = await spawn(processes, "s")
+    server.signal(signal.SIGSTOP)
+    threads = Path(f"/proc/{server.pid}/task")
+    await until(lambda: all("(stopped)" in one.read_text() for one in threads.glob("*/status")))
+    with visit(server) as sock:
+        sock.sendall(b"\x01\x00\x05\x00text")  # ZMTP 1.0, which has no handshake to answer.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    server.signal(signal.SIGCONT)
+    assert (await (await start("c", caller(server))).ask()).by == "s"
+    assert await server.stop() == 0
 
 
 async def test_links_last_and_are_made_while_a_crowd_keeps_coming(start, processes, visit):

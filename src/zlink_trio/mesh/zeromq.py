@@ -288,7 +288,10 @@ class _Router:
         left_over = pipe.route.startswith(_DIALLED) and not pipe.address  # From a hang-up.
         if left_over or not frame:
             return pipe, b""
-        pipe.descriptor = frame.get(zmq.SRCFD)
+        try:
+            pipe.descriptor = frame.get(zmq.SRCFD)
+        except zmq.ZMQError:  # libzmq notes none for a connection that was reset before it looked.
+            return pipe, b""
         if not pipe.address:
             self._pipes[pipe.route] = pipe
             self.strangers.hold(pipe.descriptor)
