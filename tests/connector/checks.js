@@ -210,6 +210,13 @@ export async function aReplacedSessionStaysClosed() {
   same((await fails("Unavailable", () => client.pushes().next())) instanceof Disconnected, true);
 }
 
+export async function anUndefinedOptionKeepsItsDefault() {
+  const client = await connect("/", { reconnect: { first: undefined, longest: 10 } });
+  await fails("Unavailable", () => client.request("Drop"));
+  await client.waitConnected({ timeout: 20000 });
+  client.close();
+}
+
 export async function badFramesAndSilenceEndTheConnection() {
   const garbled = await connect("/", { reconnect: false });
   garbled.send("Say", bytes("000600000000f10101000141"));

@@ -337,6 +337,7 @@ async def test_nobody_listening_is_a_retriable_error():
         ("tcp://{}", {"headers": {"a": "b"}}, "no path or headers"),
         ("ws://{}", {"headers": {"a": "b\r\nc: d"}}, "HTTP forbids"),
         ("ws://{}", {"max_unread": 0}, "max_unread must be"),
+        ("ws://{}", {"on_error": log_in}, "on_error must be a plain function"),
     ],
 )
 async def test_bad_settings_are_named(server, url, options, cause):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 import ssl
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -79,6 +80,11 @@ class ConnectorOptions(TypedDict, total=False):
     network: Network
 
 
+def _plain(owner: object, field: attrs.Attribute[Any], callback: object) -> None:
+    if inspect.iscoroutinefunction(callback):
+        raise ConfigurationError(f"{field.name} must be a plain function: nothing would await it")
+
+
 def _reconnect(value: Reconnect | bool | None) -> Reconnect:
     return Reconnect() if value is True else value or Reconnect(attempts=0)
 
@@ -90,8 +96,12 @@ def _heartbeat(value: Heartbeat | bool | None) -> Heartbeat | None:
 @attrs.frozen(kw_only=True)
 class Settings:
     on_connected: Callable[[Connector], Awaitable[object]] | None = None
-    on_disconnected: Callable[[Disconnected], object] | None = None
-    on_error: Callable[[FrameworkError], object] | None = None
+    on_disconnected: Callable[[Disconnected], object] | None = attrs.field(
+        default=None, validator=_plain
+    )
+    on_error: Callable[[FrameworkError], object] | None = attrs.field(
+        default=None, validator=_plain
+    )
     reconnect: Reconnect = attrs.field(factory=Reconnect, converter=_reconnect)
     heartbeat: Heartbeat | None = attrs.field(factory=Heartbeat, converter=_heartbeat)
     headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)

@@ -743,15 +743,17 @@ class Link {
 /** @param {Options} options */
 function settingsOf(options) {
   const { reconnect = true, heartbeat = true, onError = console.error } = options;
-  const retry = typeof reconnect === "object" ? reconnect : reconnect ? {} : { attempts: 0 };
-  const pulse = typeof heartbeat === "object" ? heartbeat : heartbeat ? {} : { interval: Infinity };
+  const retry = reconnect === true ? {} : reconnect || { attempts: 0 };
+  const pulse = heartbeat === true ? {} : heartbeat || { interval: Infinity };
+  const { first = 250, longest = 5000, attempts = Infinity } = retry;
+  const { interval = 1000, timeout = 5000 } = pulse;
   const settings = {
     onConnected: options.onConnected,
     onDisconnected: guarded(options.onDisconnected, onError),
     onState: guarded(options.onState, onError),
     onError: guarded(onError, console.error),
-    reconnect: { first: 250, longest: 5000, attempts: Infinity, ...retry },
-    heartbeat: { interval: 1000, timeout: 5000, ...pulse },
+    reconnect: { first, longest, attempts },
+    heartbeat: { interval, timeout },
     codec: options.codec ?? "json",
     codecs: { ...BUILT_IN_CODECS, ...options.codecs },
     connectTimeout: options.connectTimeout ?? 5000,
