@@ -159,3 +159,47 @@ async def test_spots_that_call_each_other_as_they_close_come_to_an_end(autojump_
         assert result.forced
         assert seconds < 5
         assert await world.keys("state/") == ["state/spot/a", "state/spot/b"]
+
+
+async def test_a_long_poll_does_not_starve_a_room_that_waits_to_move(autojump_clock):
+    async with open_world() as world, trio.open_nursery() as nursery:
+        old = await world.host("old")
+        await world.room("r")
+        await world.host("new")
+        await world.spots.send("r", world.letter(released_for(20)))
+        await trio.sleep(0.1)
+        nursery.start_soon(old.get(zl.FrameworkRuntime).relocate)
+        for _ in range(50):
+            assert (await timed(world.items("r")))[1] < 0.2
+            await trio.sleep(0.5)
+        assert await world.node("r") == "new"
+
+
+async def test_a_safe_point_waits_for_a_released_turn(autojump_clock):
+    async with open_world() as world, trio.open_nursery() as nursery:
+        old = await world.host("old")
+        await world.room("r")
+        await world.run("r", lambda room: room.context.hold_relocation())
+        await world.host("new")
+        nursery.start_soon(old.get(zl.FrameworkRuntime).relocate)
+        await trio.sleep(1)
+        await world.spots.send("r", world.letter(released_for(0.3)))
+        await world.run("r", lambda room: room.context.allow_relocation())
+        node, seconds = await timed(world.node("r"))
+        assert (node, seconds < 1) == ("new", True)
+
+
+@pytest.mark.parametrize("released", [False, True], ids=["holding", "released"])
+async def test_an_actor_whose_leaving_is_stuck_is_parked(released, autojump_clock):
+    async def stuck(room, actor):
+        await (released_for(100)(room) if released else trio.sleep_forever())
+
+    async with open_world() as world:
+        old = await world.host("old")
+        await world.room("r", 1)
+        await world.player("ann", 2, room="r")
+        world.hooks["left"] = stuck
+        await world.run("r", lambda room: room.context.leave("ann"))
+        await trio.sleep(0.1)
+        assert (await old.stop()).reason is zl.ForceReason.DEADLINE_EXCEEDED
+        assert (await world.stored("actor/ann"))["items"] == [2]

@@ -110,6 +110,19 @@ async def test_a_durable_room_can_erase_itself(autojump_clock):
         assert await world.keys("object/spot/r", "state/") == []
 
 
+@pytest.mark.parametrize("cause", ["closed", "idle", "shutdown"])
+async def test_a_room_can_erase_itself_as_it_closes(cause, autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", room={"durable": True, "idle_timeout": 5})
+        ref = (await world.rooms.create("room", key="eu")).ref
+        world.hooks["closing"] = lambda room: room.context.close(delete=True)
+        if cause != "idle":
+            await (node.stop() if cause == "shutdown" else world.rooms.close(ref))
+        await trio.sleep(6)
+        assert [event[3] for event in world.heard("closing")] == [cause]
+        assert await world.keys(f"object/spot/{ref.id}", "state/", "seats/") == []
+
+
 async def test_a_join_that_its_retry_overtook_takes_no_seat(autojump_clock):
     waits = [12]
 

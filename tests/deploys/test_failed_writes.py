@@ -177,3 +177,41 @@ async def test_a_dropped_owner_calls_nobody_from_a_released_turn(autojump_clock)
         old.store.heal()
         await trio.sleep(2 * LEASE)
         assert await world.items("bank") == []
+
+
+async def test_a_refused_write_takes_no_other_room_s_with_it(autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        for name in ("bad", "good"):
+            await world.room(name)
+        node.store.fail_commits(times=1000, prefix="state/spot/bad")
+        for name in ("bad", "good"):
+            await world.spots.send(name, Note(1))
+        await trio.sleep(1)
+        assert (await world.stored("spot/good"))["items"] == [1]
+
+
+async def test_a_one_way_message_that_found_its_work_done_is_not_undone(autojump_clock):
+    def ban(room):
+        room.state.items = [7]
+
+    async with open_world() as world, trio.open_nursery() as nursery:
+        node = await world.host("a", durable=True)
+        await world.room("r")
+        node.store.inject(lambda call: Fault(before=1, fails="before"))
+        nursery.start_soon(world.run, "r", ban)
+        await trio.sleep(0.5)
+        node.store.heal()
+        await world.spots.send("r", world.letter(ban))
+        assert await world.items("r") == [7]
+
+
+async def test_a_stop_names_the_durable_room_that_it_could_not_save(caplog, autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        await world.room("r")
+        node.store.cut()
+        await world.spots.send("r", Note(1))
+        await trio.sleep(0.1)
+        assert (await node.stop()).reason is zl.ForceReason.STATE_NOT_SAVED
+        assert "the state of spot 'r' was not saved" in caplog.text

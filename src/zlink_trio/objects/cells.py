@@ -203,6 +203,12 @@ class Cell(Alarm):
             return join_image({"version": state.version, **header}, text)
         return state.usual_header + text
 
+    @property
+    def has_unsaved_state(self) -> bool:
+        if self.durable:
+            return self.image != (self.saved or b"")
+        return self.blueprint.state is not None
+
     def snapshot(self) -> bytes:
         """An image that is sure to read back."""
         image = self.capture()

@@ -212,7 +212,12 @@ class SpotContext(_Context):
             raise InvalidOperation("an Entry Spot closes only with its host")
         args = {"evict": True, "generation": spot.generation}
         order = Letter(DELETE if delete else CLOSE, spot.key, args=args)
-        _turn_for(spot).emit(spot.home.receive, (order, spot.stay))
+
+        def give_order() -> None:
+            spot.erased |= delete  # It may be closing already, and never get to the order.
+            spot.home.receive(order, spot.stay)
+
+        _turn_for(spot).emit(give_order, ())
 
     def hold_relocation(self) -> None:
         """Stay on this node until ``allow_relocation``, or until a stop runs out of time."""

@@ -156,7 +156,9 @@ async def _close(
     if not keep:
         with contextlib.suppress(FrameworkError):
             await turn.commit()
-    if not (keep and reason is ClosingReason.SHUTDOWN):
+    if spot.erased:
+        image = None
+    if not (image and reason is ClosingReason.SHUTDOWN):
         await spot.objects.pools.withdraw(spot)
     await retirement.finish(spot, image)
 
@@ -175,6 +177,9 @@ async def _park_idle(turn: Turn, spot: SpotCell) -> None:
         turn.undo()
     try:
         image = await _final_image(turn, spot)
+        if spot.erased:
+            image = None
+            await objects.pools.withdraw(spot)
         spot.owned = False
         await objects.claims.release(spot, image)
     except FrameworkError as error:

@@ -46,6 +46,7 @@ class Evacuation:
         self._at = objects.lifecycle.time_at
         self._settled_by: float | None = None
         self._begun: set[Cell] = set()
+        self._dropped: list[Cell] = []  # Durable ones, whose last write may not have landed.
 
     async def run(self) -> None:
         """Rooms go first, since their ``on_closing`` may use actors; Entry Spots go last."""
@@ -134,12 +135,13 @@ class Evacuation:
             if cell.owned and has_own_turns(cell):
                 log.error("%s; it is cut off", error)
                 self._objects.lifecycle.mark_forced(ForceReason.DEADLINE_EXCEEDED)
+                self._dropped += [c for c in unit_of(cell) if c.durable]
                 await endings.salvage(cell)
 
     def _report_losses(self) -> None:
         objects = self._objects
         cells = objects.cells.values()
-        unsaved = [cell for cell in cells if cell.blueprint.state and not cell.durable]
+        unsaved = [cell for cell in (*cells, *self._dropped) if cell.has_unsaved_state]
         for cell in unsaved[:20]:
             log.error("the state of %s was not saved", label(cell.key))
         if unsaved:

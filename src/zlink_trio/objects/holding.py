@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import trio
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from zlink_trio.objects.cells import Cell
 
 log = logging.getLogger("zlink.objects")
+
+_FIRST_HOLD: Final = 0.05
 
 
 @contextlib.asynccontextmanager
@@ -54,23 +57,22 @@ async def seize(
 ) -> AsyncIterator[Turn]:
     """Take a turn of ``cell`` when no other is half done. At ``by``, raise ``DeadlineExceeded``.
 
-    A released turn may itself be waiting for a job in the queue, so the queue is held back only
-    for a while, and for longer each time. From ``overrule_at`` on, turns that the application has
-    released do not count: the state is whole at a release, and a stop must not lose it to them.
+    The queue is held back meanwhile, but never for long: a released turn may be waiting for a job
+    in it. From ``overrule_at`` on, turns that the application has released do not count. The state
+    is whole at a release, and a stop must not lose it to them.
     """
 
     def is_half_done(turns: Turns) -> bool:
-        return turns.away > (turns.released if trio.current_time() >= overrule_at else 0)
+        overruled = turns.released if trio.current_time() >= overrule_at else None
+        return turns.away > len(overruled or ()) and not turns.closed
 
-    patience = 0.05
+    patience = _FIRST_HOLD
     with trio.move_on_at(by) as waiting:
         while True:
             turns = cell.turns
             turns.held += 1
             try:
-                ends = trio.current_time() + patience
-                while is_half_done(turns) and not turns.closed and trio.current_time() < ends:
-                    await trio.sleep(min(patience / 25, 0.1))
+                await _wait_while(partial(is_half_done, turns), trio.current_time() + patience)
                 async with hold(cell, upstream=upstream) as turn:
                     if not (is_half_done(turn.turns) or waiting.cancel_called):
                         waiting.deadline = inf
@@ -81,7 +83,35 @@ async def seize(
                         return
             finally:
                 turns.let_run()
-            with trio.move_on_at(max(overrule_at, trio.current_time() + patience)):
-                async with hold(cell, urgent=False):
-                    patience *= 2
+            patience = await _let_queue_run(cell, patience, overrule_at)
     raise DeadlineExceeded(f"a turn of {label(cell.key)} did not end in time")
+
+
+def longest_hold(cell: Cell) -> float:
+    """For how long a queue may be held back without its callers timing out."""
+    return cell.home.timeout / 3
+
+
+async def _let_queue_run(cell: Cell, patience: float, until: float) -> float:
+    """Until the turns that are released now are back. Gives for how long to hold it next."""
+    turns, began = cell.turns, trio.current_time()
+    for turn in list(turns.released or ()):
+        await _wait_while(partial(_is_out, turn), until)
+    took = trio.current_time() - began
+    with trio.move_on_after(patience):
+        async with hold(cell, urgent=False):
+            pass
+    if took > longest_hold(cell):
+        return _FIRST_HOLD
+    return min(2 * max(patience, took), longest_hold(cell))
+
+
+def _is_out(turn: Turn) -> bool:
+    return turn.is_released and not turn.turns.closed
+
+
+async def _wait_while(condition: Callable[[], bool], until: float) -> None:
+    pause = 0.002
+    while condition() and trio.current_time() < until:
+        await trio.sleep(pause)
+        pause = min(pause * 1.2, 0.1)

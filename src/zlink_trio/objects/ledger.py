@@ -81,7 +81,7 @@ class Ledger:
                 changed.append((cell, image))
         for cell, image in changed:
             cell.image = self._dirty[cell] = image
-        if not told and (changed or self._open or last):
+        if not told:  # Even a turn that changed nothing may rest on what is yet to be saved.
             self._sealed_untold = True
         if self._open:
             self._sealed += self._open

@@ -15,7 +15,7 @@ from zlink_trio.contracts import DataLost, FrameworkError, InternalFailure
 from zlink_trio.hosting.lifecycle import HostState
 from zlink_trio.hosting.runtime import BlockedReason, RelocationResult
 from zlink_trio.objects.cells import Cell
-from zlink_trio.objects.holding import seize
+from zlink_trio.objects.holding import longest_hold, seize
 from zlink_trio.objects.links import Link
 from zlink_trio.objects.placement import CLOSED, OPEN
 from zlink_trio.objects.records import label
@@ -133,11 +133,11 @@ class Departure:
                 with trio.move_on_at(min(self.safe_points_by, trio.current_time() + 0.1)):
                     await reached.wait()
             awaited.pop(cell, None)
-        try:
-            yield
-        finally:
+        with contextlib.ExitStack() as held:
             if reached.is_set():
-                cell.turns.let_run()
+                held.callback(cell.turns.let_run)
+                self.objects.later(longest_hold(cell), held.close)
+            yield
 
 
 class Relocator:

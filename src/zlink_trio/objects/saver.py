@@ -42,8 +42,17 @@ class Saver:
             self._gathering = None
         for ledger in ledgers:
             ledger.begin_write()
-        if (error := await self._try(ledgers)) is not None:
-            await self._insist(ledgers, error)
+        error = await self._try(ledgers)
+        if error is None:
+            await self._release(ledgers)
+            return
+        _fail(ledgers, [ledger for ledger in ledgers if _is_given_up(ledger, error)], error)
+        if ledgers:
+            log.warning("a durable write failed, and is repeated: %s", error)
+        for ledger in ledgers:  # Each alone, since the store may refuse only one of them.
+            self._objects.spawn(self._insist, ledger)
+
+    async def _release(self, ledgers: list[Ledger]) -> None:
         for ledger in ledgers:
             ledger.landed()
         if ledgers:
@@ -67,26 +76,29 @@ class Saver:
             self._objects.fence.drop(lost)
         return None
 
-    async def _insist(self, ledgers: list[Ledger], error: FrameworkError | None) -> None:
-        """Repeat the writes that cannot be undone: through an outage, or else for one lease.
+    async def _insist(self, ledger: Ledger) -> None:
+        """Repeat a write that cannot be undone: through an outage, or else for one lease.
 
-        In an outage the host freezes, so that no more turns pile up behind them.
+        In an outage the host freezes, so that no more turns pile up behind it.
         """
         fence, lease = self._objects.fence, self._objects.locations.lease
         give_up_at, pause = trio.current_time() + lease.seconds, _FIRST_PAUSE
-        while error is not None:
-            in_vain = not isinstance(error, Unavailable) or trio.current_time() >= give_up_at
-            _fail(ledgers, [ledger for ledger in ledgers if in_vain or ledger.can_be_undone], error)
-            if not ledgers:
-                return
-            if pause == _FIRST_PAUSE:
-                log.warning("a durable write failed, and is repeated: %s", error)
+        while True:
             await trio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
             if not fence.is_open:
                 await fence.wait_open()
                 give_up_at = trio.current_time() + lease.seconds
-            error = await self._try(ledgers)
+            if (error := await self._try(kept := [ledger])) is None:
+                await self._release(kept)
+                return
+            if _is_given_up(ledger, error) or (fence.is_open and trio.current_time() >= give_up_at):
+                _fail(kept, list(kept), error)
+                return
+
+
+def _is_given_up(ledger: Ledger, error: FrameworkError) -> bool:
+    return ledger.can_be_undone or not isinstance(error, Unavailable)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,9 @@ class SpotCell(Cell):
         "admitting",
         "audience",
         "catching_up",
+        "erased",
         "heard",
+        "leavers",
         "listed",
         "locked",
         "max_payload",
@@ -41,6 +43,8 @@ class SpotCell(Cell):
         self.members: dict[str, ActorCell] = {}
         self.seats: dict[str, Seat | None] = {}  # Members, and with a Seat those on their way.
         self.admitting = 0
+        self.leavers: tuple[ActorCell, ...] = ()  # No longer members, but on_actor_left still runs.
+        self.erased = False  # However it comes to end, nothing of it is kept.
         self.audience: dict[Link, dict[str, int]] = {}  # Each member's binding, by gateway.
         self.max_payload: float = inf
         self.timers: Timers | None = None

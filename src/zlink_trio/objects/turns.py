@@ -36,7 +36,7 @@ class Turns:
 
     ``away`` counts work that is half done and will be back: a released turn, a seat held for an
     actor, an actor between two Spots. An object moves or ends only when there is none. ``released``
-    counts those that the application released. ``held`` keeps ordinary jobs waiting.
+    has those that the application released. ``held`` keeps ordinary jobs waiting.
     """
 
     __slots__ = (
@@ -58,7 +58,8 @@ class Turns:
         self.urgent: deque[Grant] | None = None
         self.busy = False
         self.current: Turn | None = None
-        self.away = self.released = self.held = 0
+        self.away = self.held = 0
+        self.released: dict[Turn, None] | None = None
         self.closed = False
         self.ledger: Ledger | None = None
 
@@ -86,19 +87,23 @@ class Turns:
         self.wake()
 
     @contextlib.contextmanager
-    def one_away(self, released: bool) -> Iterator[None]:
-        """Count a released turn. With too many of the application's, the queue waits for one."""
+    def one_away(self, turn: Turn | None) -> Iterator[None]:
+        """Count a released turn, given if it is the application's. Too many hold the queue."""
         self.away += 1
-        self.released += released
-        if released and self.released == MAX_RELEASED:
-            self.held += 1
+        if turn is not None:
+            self.released = self.released or {}
+            self.released[turn] = None
+            if len(self.released) == MAX_RELEASED:
+                self.held += 1
         try:
             yield
         finally:
-            if released and self.released == MAX_RELEASED:
-                self.let_run()
             self.away -= 1
-            self.released -= released
+            if turn is not None and self.released:
+                if len(self.released) == MAX_RELEASED:
+                    self.let_run()
+                del self.released[turn]
+                self.released = self.released or None
 
     def next_job(self) -> Any:
         if self.urgent:
@@ -199,7 +204,7 @@ class Turn(Origin):
             raise InvalidOperation("another task has released this turn already")
         turns = self.turns
         self.is_released = True
-        with turns.one_away(by_application):
+        with turns.one_away(self if by_application else None):
             self.end()
             try:
                 yield
