@@ -10,7 +10,7 @@ import trio
 
 from tests.streams.rig import head, packet
 from tests.stress.game import Echo
-from tests.stress.nodes import OFFSETS, Certificate, Node, block_of_ports
+from tests.stress.nodes import OFFSETS, Certificate, Cut, Node, block_of_ports
 from tests.support.hosts import until
 from tests.support.web import request
 from zlink_trio.connector import open_connector
@@ -84,6 +84,16 @@ async def back_to(node, fresh):
     return await node.vitals()
 
 
+async def served_again(node):
+    """While a burst is being accepted, no connection is idle yet, and a newcomer may be refused."""
+    with trio.fail_after(20):
+        while True:
+            with contextlib.suppress(Cut):
+                if (await node.call("GET /vitals")).status == 200:
+                    return
+            await trio.sleep(0.05)
+
+
 async def assert_serves_and_stops(node):
     assert (await node.call("POST /relay", {"text": "hi"})).json() == "hi"
     async with open_connector(node.url("tcp"), reconnect=False) as client:
@@ -124,7 +134,8 @@ async def test_clients_cannot_take_the_descriptors_that_the_host_needs(make_node
         for scheme in ("ws", "http"):
             for _ in range(250):
                 await crowd.join(node.port + OFFSETS[scheme])
-        assert (await node.vitals())["descriptors"] < 380
+        await served_again(node)
+        assert descriptors(node) < 380
     await back_to(node, fresh)
     assert "cannot accept" not in node.process.output
     await assert_serves_and_stops(node)
