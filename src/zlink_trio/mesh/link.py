@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 
 _PARTS_PER_BATCH = 3 * BATCH_FRAMES
+_PARTS_IF_AWAITED = _PARTS_PER_BATCH // 2  # Or callers and their server take turns to idle.
 
 
 class Ending(enum.StrEnum):
@@ -93,7 +94,7 @@ class Link:
         if (
             (alone and not self._reading)
             or self._outbox_bytes >= BATCH_BYTES
-            or len(self._outbox) >= _PARTS_PER_BATCH
+            or len(self._outbox) >= (_PARTS_IF_AWAITED if number else _PARTS_PER_BATCH)
         ):
             self.flush()
         elif not self._flush_is_due:
