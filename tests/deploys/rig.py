@@ -271,8 +271,8 @@ async def _hear_news(news: Noted, world: World) -> None:
     world.events.append(("news", news.item))
 
 
-def _gateway(options):
-    mesh = options.add_route_mesh("m").listen().set_routing_id("gateway")
+def gateway(options, name="gateway"):
+    mesh = options.add_route_mesh("m").listen().set_routing_id(name)
     mesh.channel("news").server().add_handler(_hear_news)
     options.add_stream_node("edge").listen("tcp://127.0.0.1:0").session(Door)
 
@@ -280,7 +280,7 @@ def _gateway(options):
 @contextlib.asynccontextmanager
 async def open_world(store=None):
     world = World()
-    async with cluster(_gateway, nodes=1, overrides={World: world}, store=store) as running:
+    async with cluster(gateway, nodes=1, overrides={World: world}, store=store) as running:
         world.cluster, world.gateway = running, running.nodes[0]
         yield world
 

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 import zlink_trio as zl
-from tests.deploys.rig import Note, open_world, timed
+from tests.deploys.rig import Login, Note, gateway, open_world, timed
 
 alone_or_not = pytest.mark.parametrize("peer", [False, True], ids=["alone", "with a peer"])
 
@@ -203,3 +203,31 @@ async def test_an_actor_whose_leaving_is_stuck_is_parked(released, autojump_cloc
         await trio.sleep(0.1)
         assert (await old.stop()).reason is zl.ForceReason.DEADLINE_EXCEEDED
         assert (await world.stored("actor/ann"))["items"] == [2]
+
+
+async def test_a_slow_reporter_and_an_entry_spot_reach_a_parked_spot(autojump_clock):
+    async def report(spot, seconds=2):
+        await trio.sleep(seconds)
+        await spot.spots.send("total", Note(1), activate="counter")
+
+    async with open_world() as world:
+        old = await world.host("old")
+        await world.room("r")
+        for _ in range(7):
+            await world.spots.send("r", world.letter(report))
+        world.hooks["lobby closing"] = lambda lobby: report(lobby, 0)
+        assert not (await old.stop()).forced
+        assert (await world.stored("spot/total"))["items"] == [1] * 8
+
+
+async def test_a_room_moves_though_a_member_s_gateway_has_just_fallen_silent(autojump_clock):
+    async with open_world() as world:
+        old = await world.host("old")
+        await world.room("r")
+        other = await world.cluster.add_node(lambda options: gateway(options, "other"))
+        await (await other.connect()).request(Login("ann"))
+        await world.players.join("ann", "r")
+        await other.crash(silent=True)
+        await world.host("new")
+        await old.stop()
+        assert world.heard("closing") == [("closing", "old", "r", "relocated")]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import uuid
 
 import attrs
 import pytest
@@ -229,3 +230,36 @@ async def test_a_class_that_no_longer_has_state_does_not_drop_it(autojump_clock)
         with pytest.raises(zl.DataLost, match="no longer declares"):
             await world.node("r")
         assert await world.stored("spot/r") == {"items": [1]}
+
+
+@both
+async def test_unknown_fields_follow_their_record_turn_by_turn(durable, autojump_clock):
+    def rename(room):
+        room.state.rack[0] = attrs.evolve(room.state.rack[0], name="z")
+
+    async with open_world() as world:
+        node = await plant(world, LATER, durable=durable)
+        await world.run("r", lambda room: room.state.rack.pop(0))
+        await world.run("r", rename)
+        await node.stop()
+        assert (await world.stored("spot/r"))["rack"] == [{"name": "z", "rune": "of b"}]
+
+
+@attrs.frozen
+class Tagged:
+    name: str
+    tag: uuid.UUID = attrs.Factory(uuid.uuid4)
+
+
+@attrs.define
+class Hoard:
+    lost: set[Tagged] = attrs.Factory(set)
+
+
+async def test_a_set_s_records_may_gain_a_field_that_differs_each_time(autojump_clock):
+    class HoardRoom(Hosting, zl.Spot):
+        state: Hoard
+
+    async with open_world() as world:
+        await plant(world, {"lost": [{"name": "a"}]}, cls=HoardRoom)
+        assert await world.run("r", lambda room: [item.name for item in room.state.lost]) == ["a"]

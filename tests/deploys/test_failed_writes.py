@@ -215,3 +215,16 @@ async def test_a_stop_names_the_durable_room_that_it_could_not_save(caplog, auto
         await trio.sleep(0.1)
         assert (await node.stop()).reason is zl.ForceReason.STATE_NOT_SAVED
         assert "the state of spot 'r' was not saved" in caplog.text
+
+
+async def test_a_failed_delete_leaves_the_grace_period_in_force(autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        await world.room("r")
+        client = await world.client("ann", "r")
+        node.store.fail_commits(prefix="state/")
+        with pytest.raises(zl.Unavailable):
+            await world.players.delete("ann")
+        await client.aclose()
+        await trio.sleep(61)
+        assert await world.run("r", lambda room: list(room.context.actors)) == []

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 import zlink_trio as zl
-from tests.deploys.rig import LEASE, Note, Player, Room, open_world
+from tests.deploys.rig import Note, Player, Room, open_world
 
 moved_or_parked = pytest.mark.parametrize("moves", [False, True], ids=["parked", "moved"])
 
@@ -99,7 +99,7 @@ async def test_a_durable_actor_without_a_session_is_unloaded_only_when_idle(
     resumed, autojump_clock
 ):
     async with open_world() as world:
-        await world.host("a", durable=True, player={"disconnect_grace": 5})
+        await world.host("a", durable=True, player={"disconnect_grace": 0})
         await world.room("r")
         for name in ("seated", "busy", "idle"):
             ref = await world.player(name, 1)
@@ -107,8 +107,8 @@ async def test_a_durable_actor_without_a_session_is_unloaded_only_when_idle(
                 await world.players.destroy(ref)
                 await world.items_of(name)
         await world.players.join("seated", "r")
-        for _ in range(LEASE):
-            await trio.sleep(1)
+        for _ in range(15):
+            await trio.sleep(10)
             await world.actors.request("busy", Note(2))
         nodes = [(await world.players.find(name)).node for name in ("seated", "busy", "idle")]
         assert nodes == ["a", "a", ""]

@@ -57,8 +57,8 @@ def occupy(cell: Cell, upstream: str = "") -> Turn:
 
 def begin(objects: Objects, letter: Letter, stay: str) -> bool:
     """Take a letter that places its object here. If false, it must find another node."""
-    blueprint = objects.blueprints.get(f"{letter.key.partition('/')[0]}/{letter.args['type']}")
     placement = objects.placement
+    blueprint = placement.blueprint_for(letter.key, letter.args["type"])
     if blueprint is None or not (placement.admits(letter) and placement.has_room(blueprint)):
         here = letter.sender.mesh.node_id
         letter.args = {**letter.args, "refused": [*letter.args.get("refused", ()), here]}

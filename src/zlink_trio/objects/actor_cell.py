@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Final
 
 import attrs
 
@@ -15,6 +16,9 @@ from zlink_trio.objects.turns import Turn, Turns
 if TYPE_CHECKING:
     from zlink_trio.objects.runtime import Objects
     from zlink_trio.objects.spot_cell import SpotCell
+
+
+LEAST_IDLE_SECONDS: Final = 60.0
 
 
 @attrs.frozen
@@ -76,20 +80,29 @@ class ActorCell(Cell):
         if self.turn is not None:
             self.turn.refuse_cycle(chain, self.key)
 
-    def rolls_back_whole(self) -> bool:
-        return self.spot is None or self.spot.is_entry or self.spot.rolls_back_whole()
+    def companions(self) -> Iterable[Cell]:
+        return (self,) if self.spot is None or self.spot.is_entry else self.spot.companions()
+
+    @property
+    def unloads_when_idle(self) -> bool:
+        """Without a session to wait for, the grace period is a durable actor's idle timeout."""
+        return self.durable and not self.had_session
+
+    @property
+    def grace(self) -> float | None:
+        seconds = self.blueprint.factory.linger
+        if seconds is not None and self.unloads_when_idle:
+            return max(seconds, LEAST_IDLE_SECONDS)
+        return seconds
 
     def start_grace(self, seconds: float | None = None) -> None:
         if seconds is None:
-            seconds = self.blueprint.factory.linger
+            seconds = self.grace
         if seconds is not None:
             self.set(self.objects.alarms.now() + seconds)
 
     def ring(self) -> None:
-        if self.durable and not self.had_session and (left := self.idle_in()) > 0:
-            self.start_grace(left)
-        else:
-            self.home.receive(Letter(EXPIRE, self.key), self.stay)
+        self.home.receive(Letter(EXPIRE, self.key), self.stay)
 
     def header(self) -> dict[str, Any]:
         return {"session": True} if self.had_session else {}

@@ -135,10 +135,9 @@ class Arrival:
                 raise CapacityExceeded(f"the target node has no room for {blueprint.type!r}")
 
     def _blueprint(self, entry: dict[str, Any]) -> Blueprint:
-        name = f"{entry['key'].partition('/')[0]}/{entry['type']}"
-        blueprint = self._objects.blueprints.get(name)
+        blueprint = self._objects.placement.blueprint_for(entry["key"], entry["type"])
         if blueprint is None or blueprint.mesh != self._source.mesh.name:
-            raise NotFound(f"the target node has no type {name!r}")
+            raise NotFound(f"the target node has no type {entry['type']!r}")
         return blueprint
 
     async def _build(self) -> None:

@@ -46,7 +46,7 @@ class Caller:
         if origin.gated:
             await origin.commit()
         if objects.placement.closed_for_good and isinstance(origin, Turn):
-            args = {**args, "parting": objects.host_id}
+            args = {**args, "parting": objects.placement.parting(origin.cell)}
         return {**args, "chain": chain} if waits and (chain := origin.chain()) else args
 
     def _deadline(self, timeout: float | None) -> float:

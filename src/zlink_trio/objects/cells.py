@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 from math import inf
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -90,8 +91,8 @@ class Cell(Alarm):
     def home(self) -> Link:
         return self.objects.links.local[self.blueprint.mesh]
 
-    def idle_in(self) -> float:
-        return self.ran_until + (self.blueprint.factory.linger or 0) - self.objects.alarms.now()
+    def idle_for(self) -> float:
+        return self.objects.alarms.now() - self.ran_until
 
     def ref_fields(self) -> tuple[str, str, str, str, str]:
         return self.id, self.blueprint.type, self.generation, self.blueprint.mesh, self.home.node
@@ -233,17 +234,19 @@ class Cell(Alarm):
         )
         self.adopt(header, rolling_back=True)
 
-    def rolls_back_whole(self) -> bool:
-        """Whether all the state that shares its turns is durable."""
-        return True
+    def companions(self) -> Iterable[Cell]:
+        """The objects whose turns are its own, itself among them."""
+        return (self,)
 
     def adopt(self, header: dict[str, Any], *, rolling_back: bool = False) -> None:
         """Take over what ``header`` gave."""
 
     def enrol(self) -> None:
-        """Have the present turns commit this object's state."""
+        """Have the present turns commit this object's state, or keep track of its strays."""
         if self.durable:
             self.turns.gate().cells[self] = None
+        elif self.strays and self.strays.are_nested:
+            self.turns.gate().watched[self] = None
 
     def withdraw(self, *, lost: bool = False) -> None:
         if self.turns.ledger is not None:

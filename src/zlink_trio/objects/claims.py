@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from zlink_trio.contracts import FrameworkError
+from zlink_trio.contracts import DataLost, FrameworkError
 from zlink_trio.locations.lease import lease_key
 from zlink_trio.locations.store import ABSENT, Put, Record
 from zlink_trio.objects.records import (
@@ -39,6 +39,15 @@ class Claims:
     async def read(self, key: str) -> ObjectRecord | None:
         (record,) = await self._store.read([OBJECT_PREFIX + key])
         return ObjectRecord.decode(record) if record else None
+
+    async def read_many(self, keys: Collection[str]) -> dict[str, ObjectRecord | None]:
+        """Leaves out the records that this release cannot read."""
+        found = await self._store.read([OBJECT_PREFIX + key for key in keys])
+        records = {}
+        for key, record in zip(keys, found, strict=True):
+            with contextlib.suppress(DataLost):
+                records[key] = ObjectRecord.decode(record) if record else None
+        return records
 
     async def read_with_image(self, key: str) -> tuple[ObjectRecord | None, Record | None]:
         record, image = await self._store.read([OBJECT_PREFIX + key, STATE_PREFIX + key])

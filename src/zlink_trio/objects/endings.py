@@ -33,9 +33,9 @@ _RETRY_SECONDS = 1.0
 
 async def expire(turn: Turn, actor: ActorCell) -> None:
     """The grace period is over. A durable actor without a session goes only if it is idle."""
-    if actor.had_session or not actor.durable:
+    if not actor.unloads_when_idle:
         await end_actor(turn, actor, tell_spot=True)
-    elif actor.turns is not actor.own or actor.inbox or actor.idle_in() > 0:
+    elif actor.turns is not actor.own or actor.inbox or actor.idle_for() < (actor.grace or 0):
         actor.start_grace()
     else:
         await end_actor(turn, actor, tell_spot=False)
@@ -43,11 +43,12 @@ async def expire(turn: Turn, actor: ActorCell) -> None:
 
 async def end_actor(turn: Turn, actor: ActorCell, *, tell_spot: bool, erase: bool = False) -> None:
     """Destroy an actor in its own turn. A durable one is only unloaded, unless erased."""
+    had_session = actor.had_session
     actor.live = actor.had_session = False
     try:
         await membership.depart(turn, actor, tell_spot=tell_spot)
     except FrameworkError:
-        actor.live = not actor.gone
+        actor.live, actor.had_session = not actor.gone, had_session
         if actor.attachment is None and actor.deadline == inf and (tell_spot or actor.durable):
             actor.start_grace(_RETRY_SECONDS)
         raise
@@ -106,9 +107,11 @@ async def put_away(turn: Turn, cell: Any, closing_deadline: float) -> None:
         await _close(turn, cell, ClosingReason.SHUTDOWN, keep=keep, deadline=closing_deadline)
 
 
-async def salvage(cell: Cell) -> None:
+async def salvage(cell: Any) -> None:
     """A turn outlasts the stop. Keep the state as if that turn had raised where it waits."""
     if cell.durable:
+        if cell.is_actor and cell.spot is not None:
+            membership.detach(cell)  # A stop is no cause for on_actor_left.
         retirement.unload(cell)
         return
     image = cell.image or None

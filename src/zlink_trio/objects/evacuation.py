@@ -64,17 +64,17 @@ class Evacuation:
             await objects.links.wait_for_discovered(
                 min(departure.deadline, trio.current_time() + 2)
             )
-        with trio.move_on_at(self._at(_PARKED_BY)), objects.placement.last_resort():
-            for kinds in ((USER, INSTANCE), (ACTOR_KIND,)):
-                if moves:
-                    await departure.run()
-                await self._let_queues_settle()
-                await self._put_away(kinds)
-            while len(objects.cells) > len(objects.entries) or objects.router.has_parting():
-                await self._put_away((USER, INSTANCE, ACTOR_KIND))
-                await trio.sleep(0.01)
-        with trio.move_on_at(self._at(_ENDED_BY)):
-            await self._put_away((ENTRY,), patient=True)
+        with objects.placement.last_resort():
+            with trio.move_on_at(self._at(_PARKED_BY)):
+                for kinds in ((USER, INSTANCE), (ACTOR_KIND,)):
+                    if moves:
+                        await departure.run()
+                    await self._let_queues_settle()
+                    await self._put_away(kinds)
+                await self._put_away_stragglers()
+            with trio.move_on_at(self._at(_ENDED_BY)):
+                await self._put_away((ENTRY,), patient=True)
+                await self._put_away_stragglers()
         self._report_losses()
         await objects.router.leave()
 
@@ -112,6 +112,12 @@ class Evacuation:
         ]:
             self._begun.update(cells)
             await in_waves(cells, self._end, self._seconds(1 if patient else _PATIENCE))
+
+    async def _put_away_stragglers(self) -> None:
+        cells, router = self._objects.cells.values(), self._objects.router
+        while any(cell.blueprint.kind != ENTRY for cell in cells) or router.has_parting():
+            await self._put_away((USER, INSTANCE, ACTOR_KIND))
+            await trio.sleep(0.01)
 
     async def _end(self, cell: Cell) -> None:
         try:

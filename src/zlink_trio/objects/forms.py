@@ -59,6 +59,7 @@ _ARGS: Final[dict[str, Form]] = {
     "any": _row(_TEXT, _TEXT),
     "metadata": _map(_TEXT),
     "number": _row(_TEXT, _INT),
+    "parting": _row(_TEXT, _INT),
     "push": _row(_FLAG, _FLAG, _ANY_TEXT),
     "refused": _list(_TEXT),
     "spot": _TEXT,

@@ -5,6 +5,7 @@ No step holds two turns at once, so two actors can swap rooms without a deadlock
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -24,10 +25,11 @@ from zlink_trio.contracts import (
 from zlink_trio.mesh.waiter import Waiter
 from zlink_trio.objects import callbacks, membership
 from zlink_trio.objects.base import Join
-from zlink_trio.objects.blueprints import INSTANCE
+from zlink_trio.objects.blueprints import INSTANCE, Blueprint
 from zlink_trio.objects.holding import hold
 from zlink_trio.objects.letters import ADMIT, CLIENT_REQUEST, JOIN, PING, REQUEST, Letter
 from zlink_trio.objects.links import Link, Op
+from zlink_trio.objects.pools import Pool
 from zlink_trio.objects.records import ACTOR, SPOT, key_of, label
 from zlink_trio.objects.seats import Seat, find_seat
 from zlink_trio.objects.turns import Turn
@@ -54,11 +56,10 @@ async def admit(turn: Turn, letter: Letter) -> None:
         raise InvalidOperation(
             f"the node of {label(spot.key)} has no actor type {args['actor_type']!r} in this mesh"
         )
-    if blueprint.state is not None and blueprint.state.version < args.get("state_version", 0):
-        problem = f"the node of {label(spot.key)} runs older code than actor {actor_id!r} needs"
+    if "state_version" in args and (problem := _cannot_host(spot, blueprint, args)) is not None:
         if "pool" not in args:
-            raise DataLost(problem)
-        letter.reply(orjson.dumps({"outdated": spot.home.node}))
+            raise problem
+        letter.reply(orjson.dumps({"refused": spot.home.node}))
         return
     if spot.seats.get(actor_id) is not None:
         await _wait_for_old_seat(turn, spot, actor_id, letter.deadline)
@@ -93,6 +94,18 @@ async def admit(turn: Turn, letter: Letter) -> None:
         letter.fail(error)
 
     turn.emit(letter.reply, (head, body), not_saved if spot.durable else letter.fail, settled=True)
+
+
+def _cannot_host(
+    spot: SpotCell, actor: Blueprint, args: Mapping[str, Any]
+) -> FrameworkError | None:
+    """Why the actor could not come to this node, whatever the room says."""
+    node, name = f"the node of {label(spot.key)}", f"actor {args['actor']!r}"
+    if actor.state is not None and actor.state.version < args["state_version"]:
+        return DataLost(f"{node} runs older code than {name} needs")
+    if not (ACTOR + args["actor"] in spot.objects.cells or spot.objects.placement.has_room(actor)):
+        return CapacityExceeded(f"{node} has no room for {name}")
+    return None
 
 
 async def _wait_for_old_seat(turn: Turn, spot: SpotCell, actor_id: str, deadline: float) -> None:
@@ -147,14 +160,15 @@ async def join(turn: Turn, letter: Letter, wanted: Join[Any], request: Encoded) 
                 sent = Letter(ADMIT, key, *request, activate, dict(args), None, deadline)
                 head, body = await objects.router.ask(sent)
                 answer = orjson.loads(head)
-                if answer and "outdated" in answer:  # A new room must go to another node.
-                    args["refused"] = [*args.get("refused", ()), answer["outdated"]]
+                if answer and "refused" in answer:  # A new room must go to another node.
+                    args["refused"] = [*args.get("refused", ()), answer["refused"]]
                     return None
                 return answer and Admission(answer["seat"], answer["content"].encode(), body)
 
             if wanted.spot_type:
                 args |= {"pool": wanted.key, "pool_type": wanted.spot_type}
-                admission = await objects.pools.seat(wanted.spot_type, wanted.key, knock, deadline)
+                pool = Pool(actor.blueprint.mesh, wanted.spot_type, wanted.key)
+                admission = await objects.pools.seat(pool, knock, deadline)
             else:
                 admission = await knock(wanted.spot_id, False)
         assert admission is not None

@@ -10,7 +10,7 @@ state that they could change rolls back. Any other write is repeated.
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -46,11 +46,13 @@ class Ledger:
         "cells",
         "images",
         "sending",
+        "watched",
     )
 
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
         self.cells: dict[Cell, None] = {}
+        self.watched: dict[Cell, None] = {}  # Not durable, with strays that follow each change.
         self._open: list[Output] = []  # Produced since the running turn's last commit point.
         self._sealed: list[Output] = []
         self._dirty: dict[Cell, bytes] = {}
@@ -71,6 +73,9 @@ class Ledger:
         """Take the images, with ``last`` to follow. If one cannot be saved, raise, unchanged."""
         if self._spoiled is not None:
             raise self._spoiled.copy()
+        for cell in self.watched:
+            with contextlib.suppress(FrameworkError):
+                cell.capture()
         changed = []
         for cell in self.cells:
             image = cell.capture()
@@ -100,6 +105,7 @@ class Ledger:
 
     def forget(self, cell: Cell, *, lost: bool = False) -> None:
         """Stop committing ``cell``. If it is ``lost``, so is the turn that may have changed it."""
+        self.watched.pop(cell, None)
         if cell in self.cells:
             del self.cells[cell]
             if lost and self._turns.current is not None:
@@ -113,6 +119,7 @@ class Ledger:
         dropped, self._sealed, self._open = self._sealed + self._open, [], []
         self._dirty.clear()
         self.cells.clear()
+        self.watched.clear()
         self.images = {}  # Its room's members may commit newer ones from here on.
         _refuse(dropped, _lost())
 
@@ -130,7 +137,8 @@ class Ledger:
         running = self._turns.current
         if self._writing_untold or self._sealed_untold or (running and not running.has_caller):
             return False
-        return all(cell.rolls_back_whole() for cell in itertools.islice(self.cells, 1))
+        sharing = next(iter(self.cells)).companions() if self.cells else ()
+        return all(cell.durable or not cell.blueprint.state for cell in sharing)
 
     def begin_write(self) -> None:
         """Set ``images``. All that was sealed by now waits for them."""
@@ -187,7 +195,7 @@ class Ledger:
         outputs, self._sealed, self._sealed_untold = self._sealed, [], False
         for action, arguments, _ in outputs:
             action(*arguments)
-        needed = self.cells or self._sealed or self._spoiled or self._turns.closed
+        needed = self.cells or self.watched or self._sealed or self._spoiled or self._turns.closed
         if not needed and self._writing is None:
             self._turns.ledger = None
 

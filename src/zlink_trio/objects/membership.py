@@ -67,14 +67,15 @@ async def depart(
         way_back.way_back = True
     detach(actor)
     if tell_spot:
-        spot.leavers += (actor,)
+        leavers = spot.leavers = spot.leavers or {}
+        leavers[actor] = None
         await callbacks.notify(turn, spot, "on_actor_left", actor)
         try:
             await turn.commit()
         except FrameworkError as error:
             turn.undo()
             callbacks.report(spot, "on_actor_left", error)
-        spot.leavers = tuple(other for other in spot.leavers if other is not actor)
+        del leavers[actor]
     actor.withdraw()
     actor.turns = actor.own
     actor.own.away += 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import hashlib
 import math
@@ -29,7 +28,7 @@ RELUCTANT: Final = 1
 CLOSED: Final = 0
 
 MAX_STARTING: Final = 16384
-_MAX_REVIVALS: Final = 3
+_MAX_REVIVALS: Final = 3  # In one chain, since objects that keep calling each other must end.
 
 
 class NoNode(Unavailable):
@@ -58,7 +57,7 @@ class Placement:
         self.counts = {(mesh, space): 0 for mesh in capacities for space in (SPOT, ACTOR)}
         self.willing = OPEN
         self.closed_for_good = False
-        self._revivals: collections.Counter[str] | None = None
+        self._revivals: dict[str, int] | None = None  # By key: how many revivals led to it.
         objects.links.on_loss.append(lambda link: self._seen_types.update(_types(link)))
         objects.lifecycle.watch(self._host_changed)
 
@@ -73,19 +72,33 @@ class Placement:
     @contextlib.contextmanager
     def last_resort(self) -> Iterator[None]:
         """While the stop still parks, an object that its turns call may start here once more."""
-        self._revivals = collections.Counter()
+        self._revivals = {}
         try:
             yield
         finally:
             self._revivals = None
 
-    def revive(self, key: str, object_type: str) -> Link | None:
-        """This node, if it is the last resort. Objects that keep calling each other must end."""
-        blueprint = self._objects.blueprints.get(f"{key.partition('/')[0]}/{object_type}")
-        if self._revivals is None or blueprint is None or self._revivals[key] >= _MAX_REVIVALS:
+    def parting(self, cell: Cell) -> tuple[str, int]:
+        """What marks a letter that a turn of ``cell`` writes during the stop."""
+        return self._objects.host_id, (self._revivals or {}).get(cell.key, 0)
+
+    def revive(self, letter: Letter, object_type: str) -> Link | None:
+        """This node, if it is the last resort for the letter's object."""
+        objects = self._objects
+        host_id, depth = letter.args.get("parting", (None, 0))
+        blueprint = self.blueprint_for(letter.key, object_type)
+        if self._revivals is None or host_id != objects.host_id or depth >= _MAX_REVIVALS:
             return None
-        self._revivals[key] += 1
-        return self._objects.links.local[blueprint.mesh]
+        if blueprint is None or (blueprint.namespace is ACTOR and not self._has_entry(blueprint)):
+            return None
+        self._revivals[letter.key] = depth + 1
+        return objects.links.local[blueprint.mesh]
+
+    def _has_entry(self, blueprint: Blueprint) -> bool:
+        return self._objects.entries[blueprint.mesh].live
+
+    def blueprint_for(self, key: str, object_type: str) -> Blueprint | None:
+        return self._objects.blueprints.get(_type_key(key, object_type))
 
     def admits(self, letter: Letter) -> bool:
         revived = self._revivals is not None and letter.args.get("revive") == self._objects.host_id
@@ -141,18 +154,24 @@ class Placement:
             if was_full:
                 self.announce()
 
+    def hosts(self, key: str, object_type: str, mesh: str | None) -> list[Link]:
+        """The nodes that have the type, in ``mesh`` or in any."""
+        wanted = _type_key(key, object_type)
+        links = self._objects.links
+        return [link for link in links if mesh in (None, link.mesh.name) and wanted in _types(link)]
+
     def choose(
         self, key: str, object_type: str, mesh: str | None, refused: Collection[str]
     ) -> Link:
         """A node for an object that has none. Callers that race tend to pick the same one."""
         namespace = key.partition("/")[0]
-        wanted = f"{namespace}/{object_type}"
+        wanted = _type_key(key, object_type)
         what = f"{namespace} type {object_type!r}"
         if mesh is not None and mesh not in self.capacities:
             raise NotFound(f"this host is in no mesh {mesh!r}")
-        links = [link for link in self._objects.links if mesh in (None, link.mesh.name)]
-        hosts = [link for link in links if wanted in _types(link)]
+        hosts = self.hosts(key, object_type, mesh)
         if not hosts:
+            links = [link for link in self._objects.links if mesh in (None, link.mesh.name)]
             if wanted not in self._seen_types and any(map(_types, links)):
                 raise NotFound(f"no node has the {what}")
             raise NoNode(
@@ -190,6 +209,10 @@ class Placement:
             and version in (None, link.facts["version"])
         ]
         return sorted(links, key=lambda link: (link.facts["version"], link.facts["started"]))[::-1]
+
+
+def _type_key(key: str, object_type: str) -> str:
+    return f"{key.partition('/')[0]}/{object_type}"
 
 
 def _types(link: Link) -> Collection[str]:

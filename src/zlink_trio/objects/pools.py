@@ -15,8 +15,15 @@ import attrs
 import orjson
 import trio
 
-from zlink_trio.contracts import DataLost, DeadlineExceeded, FrameworkError, NotFound, TypeMismatch
-from zlink_trio.locations.store import ABSENT, Put, Record
+from zlink_trio.contracts import (
+    DataLost,
+    DeadlineExceeded,
+    FrameworkError,
+    NotFound,
+    TypeMismatch,
+    Unavailable,
+)
+from zlink_trio.locations.store import ABSENT, Put, Record, pages
 from zlink_trio.objects.records import (
     FORMAT,
     SEATS_PREFIX,
@@ -38,6 +45,15 @@ _GATE_SECONDS: Final = 60.0
 _PAGE: Final = 16
 
 
+@attrs.frozen
+class Pool:
+    """One listing in the store serves every mesh, but an actor joins only within its own."""
+
+    mesh: str
+    spot_type: str
+    key: str
+
+
 @attrs.define
 class _Line:
     """The joiners of one pool on this host. They go one at a time, so none tries a full room."""
@@ -55,19 +71,16 @@ class Pools:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self._store = objects.locations.store
-        self._lines: dict[str, _Line] = {}
+        self._lines: dict[Pool, _Line] = {}
         self._updating: dict[SpotCell, trio.Event] = {}
 
     async def seat(
-        self,
-        spot_type: str,
-        key: str,
-        knock: Callable[[str, bool], Awaitable[T | None]],
-        deadline: float,
+        self, pool: Pool, knock: Callable[[str, bool], Awaitable[T | None]], deadline: float
     ) -> T:
         """Call ``knock(spot_id, create)`` until it does not answer ``None``."""
-        name = _name(spot_type, key and checked_name("matchmaking key", key))
-        line = self._lines.setdefault(name, _Line())
+        if pool.key:
+            checked_name("matchmaking key", pool.key)
+        line = self._lines.setdefault(pool, _Line())
         line.joiners += 1
         try:
             with trio.move_on_at(deadline) as waiting:
@@ -75,23 +88,25 @@ class Pools:
             if waiting.cancelled_caught:
                 raise DeadlineExceeded("too many joins wait for a seat")
             try:
-                return await self._search(name, line, knock)
+                return await self._search(pool, line, knock)
             finally:
                 line.lock.release()
         finally:
             line.joiners -= 1
             if not line.joiners:
-                del self._lines[name]
+                del self._lines[pool]
 
     async def _search(
-        self, name: str, line: _Line, knock: Callable[[str, bool], Awaitable[T | None]]
+        self, pool: Pool, line: _Line, knock: Callable[[str, bool], Awaitable[T | None]]
     ) -> T:
+        name = _name(pool.spot_type, pool.key)
         tried: set[str] = set()
+        unreachable: set[str] = set()  # Hosts. Each of their other rooms would cost the same wait.
         while True:
             spot_id, line.current = line.current, None
-            listing, made = None, False
+            listing, host, made = None, None, False
             if spot_id is None:
-                listing, made = await self._candidate(name, tried)
+                listing, host, made = await self._candidate(name, pool.mesh, tried, unreachable)
                 spot_id = listing.key[len(name) + 1 :]
             tried.add(spot_id)
             # A Spot that closed or died may still be listed. Its id is never given to a new one.
@@ -110,20 +125,37 @@ class Pools:
                 passing = error.is_retriable and not isinstance(error, DeadlineExceeded)
                 if made or not (passing or stale or isinstance(error, DataLost)):
                     raise
+                if host is not None and isinstance(error, Unavailable) and not self._reaches(host):
+                    unreachable.add(host)
 
-    async def _candidate(self, name: str, tried: set[str]) -> tuple[Record, bool]:
-        """The listing of a Spot not yet tried, or else of a new one, and whether it is new."""
+    def _reaches(self, host_id: str) -> bool:
+        links = self._objects.links.remote()
+        return host_id == self._objects.host_id or any(
+            link.open and link.peer.host_id == host_id for link in links
+        )
+
+    async def _candidate(
+        self, name: str, mesh: str, tried: set[str], unreachable: set[str]
+    ) -> tuple[Record, str | None, bool]:
+        """The listing and host of a Spot not yet tried, or of a new one, and whether it is new."""
         while True:
             (gate,) = await self._store.read([name])
-            for record in await self._store.scan(f"{name}/", limit=len(tried) + _PAGE):
-                if record.key[len(name) + 1 :] not in tried:
-                    return record, False
+            async with contextlib.aclosing(pages(self._store, f"{name}/", _PAGE)) as listed:
+                async for page in listed:
+                    fresh = {
+                        SPOT + i: r for r in page if (i := r.key[len(name) + 1 :]) not in tried
+                    }
+                    for key, record in (await self._objects.claims.read_many(fresh)).items():
+                        if record is None:
+                            return fresh[key], None, False
+                        if record.mesh == mesh and record.host not in unreachable:
+                            return fresh[key], record.host, False
             # Of the hosts that find every room full at once, only one gets through the gate.
             key = f"{name}/{uuid.uuid4()}"
             # The listing expires unless the Spot comes about and writes its own.
             puts = [Put(name, _VALUE, _GATE_SECONDS), Put(key, _COMING, _GATE_SECONDS)]
             if version := await self._store.commit({name: gate.version if gate else ABSENT}, puts):
-                return Record(key, _COMING, version), True
+                return Record(key, _COMING, version), None, True
 
     def update(self, spot: SpotCell) -> None:
         """List or unlist the Spot, in the background, if its seats or its lock call for it."""

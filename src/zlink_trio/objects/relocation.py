@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Final
 import attrs
 import trio
 
-from zlink_trio.contracts import DataLost, FrameworkError, InternalFailure
+from zlink_trio.contracts import DataLost, FrameworkError, InternalFailure, Unavailable
 from zlink_trio.hosting.lifecycle import HostState
 from zlink_trio.hosting.runtime import BlockedReason, RelocationResult
 from zlink_trio.objects.cells import Cell
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("zlink.objects")
 
 ATTEMPT_SECONDS: Final = 10.0
+_RETRY_SECONDS: Final = 6.0  # Long enough for a gateway that has fallen silent to count as lost.
 
 
 def is_lasting(error: FrameworkError) -> bool:
@@ -88,13 +89,20 @@ class Departure:
     async def _move(self, cell: Cell) -> None:
         objects = self.objects
         refused: set[Link] = set()
+        may_pass: set[Link] = set()
+        retry_until = trio.current_time() + _RETRY_SECONDS
         reason = BlockedReason.TARGET_UNAVAILABLE
         while not cell.gone and heads_unit(cell):
             targets = objects.placement.targets(unit_of(cell), self.version)
             target = next((link for link in targets if link not in refused), None)
+            if target is None and may_pass:
+                refused, may_pass = refused - may_pass, set()
+                await trio.sleep(0.25)
+                continue
             if self.is_over or target is None:
                 self.stuck[cell] = BlockedReason.DEADLINE_EXCEEDED if self.is_over else reason
                 return
+            early = trio.current_time() < retry_until
             try:
                 await self._attempt(cell, target)
             except FrameworkError as error:
@@ -106,6 +114,8 @@ class Departure:
                     reason = BlockedReason.STATE_INCOMPATIBLE
                 elif not objects.locations.available:
                     reason = BlockedReason.STORE_UNAVAILABLE
+                elif isinstance(error, Unavailable) and error.is_retriable and early:
+                    may_pass.add(target)
 
     async def _attempt(self, cell: Cell, target: Link) -> None:
         async with self._safe_point(cell):

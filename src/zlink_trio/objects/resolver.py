@@ -139,9 +139,7 @@ class Resolver:
         try:
             link = await self._choose(route.key, object_type, letter, record)
         except NoNode:
-            if letter.args.get("parting") != objects.host_id:
-                raise
-            if (last_resort := objects.placement.revive(route.key, object_type)) is None:
+            if (last_resort := objects.placement.revive(letter, object_type)) is None:
                 raise
             link, args["revive"] = last_resort, objects.host_id
         letter.args = {**letter.args, **args}
@@ -157,6 +155,8 @@ class Resolver:
             link = objects.links.local.get(record.mesh)
             if link is not None and link.node not in refused:
                 return link
+        if record is not None and record.stored and mesh is None:
+            mesh = record.mesh if objects.placement.hosts(key, object_type, record.mesh) else None
         with contextlib.suppress(NotFound):
             return objects.placement.choose(key, object_type, mesh, refused)
         await objects.links.wait_for_discovered(objects.alarms.now() + 1)

@@ -36,7 +36,7 @@ def retire(cell: Any, link: Link | None = None, stay: str = "") -> None:
         if not cell.is_entry:
             for actor in list(cell.members.values()):
                 membership.strand(actor)
-        for actor in cell.leavers:
+        for actor in cell.leavers or ():
             actor.turns = actor.own
         for seat in cell.seats.values():
             if seat is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +44,7 @@ class SpotCell(Cell):
         self.members: dict[str, ActorCell] = {}
         self.seats: dict[str, Seat | None] = {}  # Members, and with a Seat those on their way.
         self.admitting = 0
-        self.leavers: tuple[ActorCell, ...] = ()  # No longer members, but on_actor_left still runs.
+        self.leavers: dict[ActorCell, None] | None = None  # While on_actor_left runs for them.
         self.erased = False  # However it comes to end, nothing of it is kept.
         self.audience: dict[Link, dict[str, int]] = {}  # Each member's binding, by gateway.
         self.max_payload: float = inf
@@ -67,15 +68,15 @@ class SpotCell(Cell):
     def next_turn(self, turns: Turns) -> Turn | None:
         return None if self.inbox is None else Turn(self, turns, "", True)
 
-    def rolls_back_whole(self) -> bool:
-        return all(c.durable or not c.blueprint.state for c in (self, *self.members.values()))
+    def companions(self) -> Iterable[Cell]:
+        return (self,) if self.is_entry else (self, *self.members.values())
 
     def start_idling(self) -> None:
         if (linger := self.blueprint.factory.linger) is not None and not self.gone:
             self.set(self.objects.alarms.now() + linger)
 
     def ring(self) -> None:
-        if (left := self.idle_in()) > 0:
+        if (left := (self.blueprint.factory.linger or 0) - self.idle_for()) > 0:
             self.set(self.objects.alarms.now() + left)
         else:
             self.objects.spawn(endings.end_if_idle, self)

@@ -33,6 +33,11 @@ class Strays:
     def __bool__(self) -> bool:
         return bool(self._found)
 
+    @property
+    def are_nested(self) -> bool:
+        """Whether some belong to records that the application may move or replace."""
+        return any(path for path, _, _ in self._found)
+
     def graft(self, state: Any, data: Any) -> None:
         """Add the fields to ``data``, the plain form of ``state``."""
         places = {place[0]: place for place in self._records(state, data, ())}
@@ -81,8 +86,8 @@ class Strays:
         kinds = {type(member) for member in members}
         if len(kinds) == 1 and has_fields(kind := kinds.pop()):
             for item in data:
-                member = members[self._codecs.json(kind).structure(item)]
-                yield member, member, item
+                if (member := members.get(self._codecs.json(kind).structure(item))) is not None:
+                    yield member, member, item
 
 
 @functools.cache
