@@ -228,3 +228,13 @@ async def test_a_failed_delete_leaves_the_grace_period_in_force(autojump_clock):
         await client.aclose()
         await trio.sleep(61)
         assert await world.run("r", lambda room: list(room.context.actors)) == []
+
+
+async def test_an_idle_tick_does_not_keep_a_request_from_failing_at_once(autojump_clock):
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        await world.room("r")
+        await world.run("r", lambda room: room.context.start_timer("t", room.ring, period=0.1))
+        node.store.inject(lambda call: Fault(before=0.5, fails="before"))
+        with pytest.raises(zl.Unavailable, match="could not be saved"):
+            await world.spots.request("r", Note(1))

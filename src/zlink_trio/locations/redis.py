@@ -112,7 +112,7 @@ class _Connection:
     @property
     def usable(self) -> bool:
         """Redis says nothing unasked, so a readable socket has been closed. Nothing is in doubt."""
-        return not (self._demoted or self._socket.is_readable())
+        return not (self._demoted or self._socket.fileno() < 0 or self._socket.is_readable())
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         try:

@@ -69,7 +69,7 @@ class Ledger:
             self._sealed.append(output)
             self._advance()
 
-    def settle(self, last: Output | None = None, told: bool = False) -> None:
+    def settle(self, last: Output | None = None, told: bool = False, recurs: bool = False) -> None:
         """Take the images, with ``last`` to follow. If one cannot be saved, raise, unchanged."""
         if self._spoiled is not None:
             raise self._spoiled.copy()
@@ -86,7 +86,8 @@ class Ledger:
                 changed.append((cell, image))
         for cell, image in changed:
             cell.image = self._dirty[cell] = image
-        if not told:  # Even a turn that changed nothing may rest on what is yet to be saved.
+        # Even a turn that changed nothing may rest on what is yet to be saved, but a tick recurs.
+        if not told and (changed or not recurs):
             self._sealed_untold = True
         if self._open:
             self._sealed += self._open
@@ -135,7 +136,9 @@ class Ledger:
     @property
     def can_be_undone(self) -> bool:
         running = self._turns.current
-        if self._writing_untold or self._sealed_untold or (running and not running.has_caller):
+        if running is not None and not (running.has_caller or running.recurs):
+            return False
+        if self._writing_untold or self._sealed_untold:
             return False
         sharing = next(iter(self.cells)).companions() if self.cells else ()
         return all(cell.durable or not cell.blueprint.state for cell in sharing)

@@ -78,6 +78,7 @@ class Timer:
         elif self.wall_due is not None:
             timers.first_run_done(self)
         turn = Turn(spot, turns, holding=True)
+        turn.recurs = period is not None
         current_origin.set(turn)
         objects = spot.objects
         span = objects.meters.tick(spot, self.name) if objects.telemetry.tracing else None

@@ -163,9 +163,12 @@ class Grant:
 
 
 class Turn(Origin):
-    """One job's hold on its ``Turns``. All that the job sends out passes through here."""
+    """One job's hold on its ``Turns``. All that the job sends out passes through here.
 
-    __slots__ = ("cell", "has_caller", "holding", "is_released", "token", "turns")
+    ``has_caller`` says that somebody hears if it fails, and ``recurs`` that it is a periodic tick.
+    """
+
+    __slots__ = ("cell", "has_caller", "holding", "is_released", "recurs", "token", "turns")
 
     def __init__(self, cell: Cell, turns: Turns, upstream: str = "", holding: bool = False) -> None:
         self.upstream = upstream
@@ -173,7 +176,7 @@ class Turn(Origin):
         self.turns = turns
         self.token = ""
         self.holding = holding
-        self.has_caller = self.is_released = False
+        self.has_caller = self.is_released = self.recurs = False
         if holding:
             turns.current = self
             cell.recent_turns += 1
@@ -265,14 +268,16 @@ class Turn(Origin):
         if ledger is None and here and objects.alarms.now() < objects.fence.open_until:
             reply_to.reply(head, body)
         elif ledger is not None and here and self.holding and not turns.closed:
-            ledger.settle((reply_to.reply, (head, body), reply_to.fail), self.has_caller)
+            ledger.settle(
+                (reply_to.reply, (head, body), reply_to.fail), self.has_caller, self.recurs
+            )
         else:
             self.emit(reply_to.reply, (head, body), reply_to.fail, settled=True)
 
     def settle(self) -> None:
         """A commit point: from here on the changes so far stand, or fail, with their output."""
         if self.turns.ledger is not None and self.holding:
-            self.turns.ledger.settle()
+            self.turns.ledger.settle(recurs=self.recurs)
 
     def undo(self) -> None:
         """Go back to the last commit point."""
