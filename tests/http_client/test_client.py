@@ -133,6 +133,20 @@ async def test_typed_calls_share_a_connection(serve):
     assert server.connections == 1
 
 
+async def test_any_placeholder_of_the_server_takes_any_integer(serve):
+    server = await serve()
+    async with client_of(server) as client:
+        await client.get("/{game-id}", params={"game-id": 7})
+        await client.get("/{id}", params={"id": 2**64}, query={"after": 2**64 + 1})
+    assert [seen.target for seen in server.seen] == ["/7", f"/{2**64}?after={2**64 + 1}"]
+
+
+async def test_content_that_cannot_be_sent_is_named(serve):
+    async with client_of(await serve()) as client:
+        with pytest.raises(TypeError, match="not list"):
+            await client.post("/", content=[b"a"])
+
+
 async def test_other_bodies(serve):
     async def chunks():
         yield b"a"

@@ -8,12 +8,12 @@ from collections.abc import AsyncIterable, Mapping
 from typing import Any, TypedDict
 
 import httpx
-import orjson
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.base import Invalid
 from zlink_trio.codecs.fields import has_fields
+from zlink_trio.codecs.json import dump_exactly
 from zlink_trio.contracts import ProtocolError
 
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -58,6 +58,9 @@ class RequestBuilder:
         headers = self._headers.copy()
         _TRACE.inject(headers)
         content = options.get("content")
+        if not isinstance(content, bytes | str | AsyncIterable | None):
+            kind = type(content).__name__
+            raise TypeError(f"content= takes bytes or an async iterable of bytes, not {kind}")
         if message is not None:
             content_type, content = self._encoded(message)
             headers["Content-Type"] = content_type
@@ -115,7 +118,7 @@ class RequestBuilder:
                 raise Invalid(f"{text!r} cannot be a segment of a path", name)
             return urllib.parse.quote(text, safe="")
 
-        url = self._base + re.sub(r"\{(\w+)\}", fill, path)
+        url = self._base + re.sub(r"\{([\w-]+)\}", fill, path)
         query = urllib.parse.urlencode(self._texts(options.get("query")), doseq=True)
         return f"{url}{'&' if '?' in url else '?'}{query}" if query else url
 
@@ -123,4 +126,4 @@ class RequestBuilder:
 def _text(key: str, data: Any) -> str:
     if data is None or isinstance(data, list | dict):
         raise Invalid("cannot be written as text in a URL or form", key)
-    return data if type(data) is str else orjson.dumps(data).decode().strip('"')
+    return data if type(data) is str else dump_exactly(data).decode().strip('"')
