@@ -4,7 +4,7 @@ import datetime
 import enum
 import functools
 import pathlib
-from typing import Any
+from typing import Any, NamedTuple, NewType
 from urllib.parse import parse_qs
 
 import attrs
@@ -22,6 +22,7 @@ class Mode(enum.Enum):
     TEAM = "team"
 
 
+@zl.packet()
 @attrs.frozen
 class Player:
     level: int
@@ -227,6 +228,55 @@ async def test_an_optional_message_is_made_if_the_request_has_any_of_it(web_serv
             sent = request(f"PUT {target}", "Content-Type: application/json", body=body)
             assert (await web.ask(sent)).json() == answer, (target, body)
         assert (await web.client.put("/slots/1", json={})).status_code == 400
+        sent = request("PUT /games/g", "Content-Type: application/json", body=b"null")
+        assert (await web.ask(sent)).json()["message"] == "the body must be a JSON object"
+
+
+@attrs.frozen
+class User:
+    admin: bool = False
+
+
+class Quota(NamedTuple):
+    size: int
+
+
+Token = NewType("Token", str)
+
+
+@pytest.mark.parametrize("service", [User, list[User], Quota, Token])
+async def test_a_client_cannot_set_an_optional_service(web_server, service):
+    async def alone(given: service | None) -> None: ...
+    async def defaulted(limit: int = 1, given: service = None) -> None: ...
+
+    async def beside(player: Player | None, given: service | None) -> str:
+        return f"{player} {given}"
+
+    problems = await startup_problems(lambda http: http.map_get("/", alone).map_put("/", defaulted))
+    assert problems.count("could be an optional service or the client's input") == 2
+    async with web_server(lambda http: http.map_post("/", beside)) as web:
+        reply = await web.client.post("/?level=1&admin=true&given=1")
+    assert reply.json() == "Player(level=1) None"
+
+
+async def test_a_status_that_was_set_stands_without_a_body(web_server):
+    async def acknowledge(context: zl.HttpContext) -> None:
+        context.response_status = 200
+
+    async with web_server(lambda http: http.map_post("/", acknowledge)) as web:
+        assert (await web.client.post("/")).status_code == 200
+
+
+async def test_openapi_shows_a_bound_beyond_64_bits(web_server):
+    @attrs.frozen
+    class Seed:
+        value: int = attrs.field(validator=attrs.validators.lt(2**64))
+
+    async def sow(seed: Seed) -> None: ...
+
+    async with web_server(lambda http: http.map_post("/", sow).map_openapi()) as web:
+        schemas = (await web.client.get("/openapi.json")).json()["components"]["schemas"]
+    assert schemas["Seed"]["properties"]["value"]["exclusiveMaximum"] == 2**64
 
 
 async def test_a_client_cannot_set_a_constant(web_server):

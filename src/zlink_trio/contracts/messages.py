@@ -32,7 +32,7 @@ class Request(Generic[Reply_co]):
 def packet(name: str | None = None, *, naming: Naming | None = None) -> Callable[[Class], Class]:
     """Set a class's packet name, the spelling of its fields on the wire, or both.
 
-    A subclass inherits the spelling but not the name.
+    A subclass inherits the spelling but not the name. With neither, it only marks a message.
     """
     if name is not None and not isinstance(name, str):
         raise TypeError("zl.packet needs parentheses: @zl.packet('Name')")
@@ -42,6 +42,7 @@ def packet(name: str | None = None, *, naming: Naming | None = None) -> Callable
         raise ValueError(f"naming must be 'snake' or 'camel', not {naming!r}")
 
     def mark(cls: Class) -> Class:
+        setattr(cls, "__zlink_message__", True)  # noqa: B010
         if name is not None:
             setattr(cls, "__zlink_packet__", name)  # noqa: B010
         if naming is not None:
@@ -49,6 +50,11 @@ def packet(name: str | None = None, *, naming: Naming | None = None) -> Callable
         return cls
 
     return mark
+
+
+def is_marked_message(cls: type) -> bool:
+    """Whether ``cls`` says that it is a message. An unmarked class may be one too, or a service."""
+    return issubclass(cls, Request) or hasattr(cls, "__zlink_message__")
 
 
 def packet_name(cls: type) -> str:

@@ -56,22 +56,23 @@ def compile_binding(handler: str, inputs: Inputs, *, free: bool) -> Bind:
                 f"{{{name}}} names no field of the message and no parameter that {handler} takes "
                 f"(it has {known}); add one, or take the zl.HttpRequest"
             )
-    bind = _message(inputs, fields)
     # A value from the path is never dropped, so a message that alone takes one is always made.
-    if message and not is_required(message) and fields.path.keys() <= parameters.path.keys():
+    spare = fields.path.keys() <= parameters.path.keys()
+    bind = _message(inputs, fields, spare=spare)
+    if message and not is_required(message) and spare:
         bind = _if_given(bind, fields.query, default_of(message))
     if parameters.keys:
         bind = _with_parameters(bind, _merged(parameters, with_body=False))
     return bind
 
 
-def _message(inputs: Inputs, fields: _UrlFields) -> Bind:
+def _message(inputs: Inputs, fields: _UrlFields, *, spare: bool) -> Bind:
     if (message := inputs.message) is None:
         return lambda request: None
     if message.type is bytes:
         return lambda request: request.body
     if isinstance(fields.codec.shape, Record):
-        return _merged(fields, with_body=True, nullable=message.optional)
+        return _merged(fields, with_body=True, nullable=message.optional and spare)
     return _whole_body(inputs.codecs.from_clients.json(message.annotation).decode)
 
 

@@ -35,6 +35,7 @@ class HttpContext:
         "_body",
         "_route",
         "_status",
+        "_status_is_set",
         "_type_line",
         "error",
         "request",
@@ -45,6 +46,7 @@ class HttpContext:
         self.request = request
         self._route = route
         self._status = 200
+        self._status_is_set = False
         self._body: bytes | None = None
         self._type_line = JSON_LINE
         self.response_headers = ResponseHeaders()
@@ -84,7 +86,7 @@ class HttpContext:
     def response_status(self, status: int) -> None:
         if not (isinstance(status, int) and 200 <= status <= 599):
             raise ValueError(f"a response's status is from 200 to 599, not {status!r}")
-        self._status = status
+        self._status, self._status_is_set = status, True
 
     @property
     def response_body(self) -> bytes | None:
@@ -128,7 +130,7 @@ class HttpContext:
         elif self._body is not None:
             pass
         elif result is None:
-            self._status = 204 if self._status == 200 else self._status
+            self._status = 204 if self._status == 200 and not self._status_is_set else self._status
             self._body = b""
         else:
             self._type_line, self._body = self._route.encode_reply(result)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import operator
 import pathlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NewType
 
 import attrs
 
 from zlink_trio.codecs import Codecs
-from zlink_trio.codecs.shapes import Shape, kinds, present
+from zlink_trio.codecs.shapes import Record, Row, Shape, kinds, parts, present
 from zlink_trio.codecs.text import text_parser
 from zlink_trio.contracts import ConfigurationError
-from zlink_trio.contracts.messages import UNDECLARED
+from zlink_trio.contracts.messages import UNDECLARED, is_marked_message
 from zlink_trio.hosting.handlers import Getter, only_message
 from zlink_trio.hosting.signatures import Parameter, name_of
 
@@ -34,6 +34,8 @@ class Inputs:
     def choose(
         self, name: str, left: list[Parameter]
     ) -> tuple[Parameter | None, Mapping[str, Getter]]:
+        doubtful = [p for p in left if self._may_be_service(p)]
+        left = [p for p in left if p not in doubtful]
         texts = [p for p in left if self._is_text(p)]
         in_url = [p for p in texts if self._is_in_url(p)]
         rest = [p for p in left if p not in in_url]
@@ -42,6 +44,13 @@ class Inputs:
             or next(filter(is_required, rest), None)
             or self._optional_message(name, rest)
         )
+        if doubtful and self.message is None:
+            raise ConfigurationError(
+                f"{name}: {doubtful[0].name!r} ({name_of(doubtful[0].type)}) could be an optional "
+                "service or the client's input. For input, mark the class with @zl.packet(), or "
+                "use a NewType's plain type; for a service, register it, or take it in the "
+                "constructor of a handler class"
+            )
         if texts and self.message and self._shape(self.message) is None:
             self.message = None  # More likely a service that is missing, as the invoker will say.
         if self.message is not None:
@@ -61,6 +70,16 @@ class Inputs:
         except ConfigurationError:
             return None
 
+    def _may_be_service(self, parameter: Parameter) -> bool:
+        """``user: User | None`` also spells a service that is absent, which no client may set."""
+        if is_required(parameter) or (shape := self._shape(parameter)) is None:
+            return False
+        if isinstance(parameter.type, NewType):
+            return not (parameter.name in self.placeholders and self._is_text(parameter))
+        classes = (part.cls for part in parts(shape) if isinstance(part, Record | Row))
+        outermost = next((cls for cls in classes if cls is not tuple), None)
+        return outermost is not None and not is_marked_message(outermost)
+
     def _is_text(self, parameter: Parameter) -> bool:
         shape = self._shape(parameter)
         return shape is not None and parameter.type is not bytes and text_parser(shape) is not None
@@ -75,7 +94,7 @@ class Inputs:
         if len(found) > 1:
             raise ConfigurationError(
                 f"{name}: {found[0].name!r} and {found[1].name!r} cannot both be the body; make "
-                "them fields of one class, or register the one that is a service"
+                "them fields of one class"
             )
         return found[0] if found else None
 

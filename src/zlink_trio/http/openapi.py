@@ -12,11 +12,11 @@ from importlib import resources
 from typing import Any
 
 import attrs
-import orjson
 
 from zlink_trio.codecs import Codecs
 from zlink_trio.codecs.base import JSON, RAW
 from zlink_trio.codecs.fields import Field
+from zlink_trio.codecs.json import dump_exactly
 from zlink_trio.codecs.shapes import Record, Shape, present
 from zlink_trio.codecs.text import text_parser
 from zlink_trio.http.openapi_schema import Schema, Schemas, own_docstring, unused_name
@@ -60,7 +60,7 @@ def openapi_pages(
     for route in routes:
         if not route.builtin:
             document.add(route)
-    pages = {path: Page(JSON, orjson.dumps(document.finish(title, version)))}
+    pages = {path: Page(JSON, dump_exactly(document.finish(title, version)))}
     if docs is not None:
         pages[docs] = _page(path, docs, title)
     return pages
