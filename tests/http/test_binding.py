@@ -4,7 +4,7 @@ import datetime
 import enum
 import functools
 import pathlib
-from typing import Any, NamedTuple, NewType
+from typing import Annotated, Any, NamedTuple, NewType
 from urllib.parse import parse_qs
 
 import attrs
@@ -265,6 +265,14 @@ async def test_a_status_that_was_set_stands_without_a_body(web_server):
 
     async with web_server(lambda http: http.map_post("/", acknowledge)) as web:
         assert (await web.client.post("/")).status_code == 200
+
+
+async def test_openapi_sees_none_inside_an_alias(web_server):
+    async def find() -> Annotated[Player | None, "if there is one"]: ...
+
+    async with web_server(lambda http: http.map_get("/", find).map_openapi()) as web:
+        paths = (await web.client.get("/openapi.json")).json()["paths"]
+    assert "204" in paths["/"]["get"]["responses"]
 
 
 async def test_openapi_shows_a_bound_beyond_64_bits(web_server):

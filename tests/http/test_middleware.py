@@ -261,3 +261,12 @@ async def test_forwarded_headers_count_only_from_trusted_proxies(trusted, chain,
     headers = {"X-Forwarded-For": chain, "X-Forwarded-Proto": "https"}
     async with serve_http(lambda http: http.trust_proxies(*trusted).map_get("/", who)) as web:
         assert (await web.client.get("/", headers=headers)).text == expected
+
+
+async def test_cors_keeps_what_a_handler_exposes(web_server):
+    async def page(context: zl.HttpContext) -> None:
+        context.response_header("Access-Control-Expose-Headers", "X-Total")
+
+    async with web_server(lambda http: http.use(zl.Cors(["*"])).map_get("/", page)) as web:
+        reply = await web.client.get("/", headers={"Origin": "https://game.example"})
+    assert reply.headers["access-control-expose-headers"] == "X-Total, X-Correlation-Id"

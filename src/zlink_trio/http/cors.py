@@ -69,7 +69,7 @@ class Cors:
             headers["Vary"] = ", ".join((*headers.get_all("vary"), "Origin"))
         if (origin := self._admitted(context)) is not None:
             headers["Access-Control-Allow-Origin"] = origin
-            headers["Access-Control-Expose-Headers"] = self._expose
+            headers.add("Access-Control-Expose-Headers", self._expose)
             if self._credentials:
                 headers["Access-Control-Allow-Credentials"] = "true"
 

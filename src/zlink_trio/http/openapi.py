@@ -111,7 +111,8 @@ class _Document:
         if route.reply_type is not bytes:
             content = {JSON: {"schema": self._schemas.of(self._shape(route.reply_type))}}
         success = {"200": {"description": "Success.", "content": content}}
-        return success | empty if route.may_return_none else success
+        nullable = self._codecs.json(route.reply_type).shape is not self._shape(route.reply_type)
+        return success | empty if route.may_return_none or nullable else success
 
     def _shape(self, tp: Any) -> Shape:
         return present(self._codecs.json(tp).shape)
