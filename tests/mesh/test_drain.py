@@ -8,7 +8,18 @@ import pytest
 import trio
 
 import zlink_trio as zl
-from tests.mesh.kit import Desk, Done, Note, Work, caller, member, spawn, store
+from tests.mesh.kit import (
+    Desk,
+    Done,
+    Node,
+    Note,
+    Work,
+    caller,
+    member,
+    pair_in_memory,
+    spawn,
+    store,
+)
 from tests.support.hosts import free_port, until
 
 
@@ -152,3 +163,17 @@ async def test_the_web_example_runs_in_two_processes(processes):
         assert made.json() == {"game_name": "go", "served_by": play.pid}
         assert (await web.post("/rooms", json={"game_name": ""})).status_code == 403
     assert (await play.stop(), await api.stop()) == (0, 0)
+
+
+async def test_a_cancelled_server_is_passed_over_while_it_closes(autojump_clock):
+    async with pair_in_memory() as (net, client, server):
+        other = Node("other", member())
+        await net.add_node(other.configure)
+        await client.sees_servers(2)
+        server.place.store.delay(0.5)  # It releases its lease between its handlers and its links.
+        server.place._life.cancel()
+        await trio.sleep(0.1)
+        for number in range(4):
+            await client.tell(Note(number))
+            assert (await client.ask(Work(number))).by == "other"
+        assert len(other.desk.started) == 8

@@ -57,6 +57,19 @@ async def test_manual_peers_change_while_the_host_runs(start):
         peers.connect("localhost")
 
 
+async def test_a_disconnect_in_the_pass_that_links_ends_the_link(start):
+    server, client = await start("s", member()), await start("c", caller())
+    peers = client.get(zl.ChannelRuntimeOptions).mesh_peers("m")
+    for _ in range(20):  # The observer wakes before or after the dialer, by chance.
+        peers.connect(server.endpoint)
+        async for seen in client.get(zl.RouteMeshRuntime).observe("m"):
+            if seen.status.channels["work"].ready_servers:
+                break
+        peers.disconnect(server.endpoint)
+        assert not client.mesh.peers
+        await until(lambda: not server.mesh.peers)
+
+
 async def test_a_disconnect_loses_nothing_that_was_sent(start, caplog):
     server = await start("s", member())
     client = await start("c", caller(server))

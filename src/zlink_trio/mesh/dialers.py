@@ -43,6 +43,7 @@ class Dialer:
         self.failure = ""
         self.tried = trio.Event()
         self.scope = trio.CancelScope()
+        self.dialling: Link | None = None
         self._node = node
         self._failures = 0
 
@@ -80,9 +81,11 @@ class Dialer:
         except OSError as error:
             self._failed(error.strerror or str(error))
             return
+        self.dialling = link
         try:
             await link.settled.wait()
         finally:
+            self.dialling = None
             if not link.settled.is_set():
                 link.end(Ending.STOPPED, "the link is no longer wanted")
         self._note(link)
@@ -127,7 +130,9 @@ class Dialers:
         dialer = self.manual.pop(endpoint, None)
         if dialer is not None:
             dialer.scope.cancel()
-            peer = self._node.peers.get(dialer.node_id or "")
+            # Its link may be ready though it has yet to wake and note who answered.
+            hello = dialer.dialling and dialer.dialling.hello
+            peer = self._node.peers.get((hello.node_id if hello else dialer.node_id) or "")
             if peer is not None and all(other.node_id != peer.node_id for other in self):
                 peer.link.say_goodbye(Ending.STOPPED, "the link is no longer wanted")
             self.changed()

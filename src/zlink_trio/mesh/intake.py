@@ -38,7 +38,7 @@ class Intake:
         host.lifecycle.watch(self._tell_peers)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        await self.runner.run(task_status)
+        await self.runner.run(task_status, self._announce_closed)
 
     async def drain(self) -> None:
         """Refuse new work only once all that peers had sent is in, so that none of it is lost.
@@ -46,8 +46,7 @@ class Intake:
         A peer is waited for as long as its link lasts and there is time.
         """
         lifecycle = self.host.lifecycle
-        for node in self.nodes:
-            node.announce("closed", True)
+        self._announce_closed()
         await self._wait_for_peers_to_read((trio.current_time() + lifecycle.deadline) / 2)
         self.open = False
         await self._finish_work()
@@ -67,6 +66,13 @@ class Intake:
         gauge("host.inbound.pending_payload", "By", queued, state="queued")
         gauge("host.inbound.pending_payload", "By", lambda: self.active_bytes, state="active")
         gauge("host.completion.pending_sends", "{request}", waiting)
+
+    def _announce_closed(self) -> None:
+        """A host that is cancelled never drains, and its links may last for seconds more."""
+        self._tell_peers(HostState.DRAINING)
+        for node in self.nodes:
+            if "closed" not in node.local.facts:
+                node.announce("closed", True)
 
     async def _wait_for_peers_to_read(self, deadline: float) -> None:
         async with trio.open_nursery() as nursery:

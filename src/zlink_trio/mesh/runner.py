@@ -47,7 +47,7 @@ class Runner:
         if not self._waking:
             self._wake()
 
-    async def run(self, task_status: trio.TaskStatus[None]) -> None:
+    async def run(self, task_status: trio.TaskStatus[None], on_close: Callable[[], None]) -> None:
         self._context = contextvars.copy_context()
         async with trio.open_nursery() as self._nursery:
             try:
@@ -56,6 +56,7 @@ class Runner:
                 await trio.sleep_forever()
             finally:
                 self.closed = True
+                on_close()
                 while self.queue:
                     self.queue.popleft().abandon()
 
