@@ -9,6 +9,7 @@ import trio
 
 import zlink_trio as zl
 from tests.support.hosts import make_app
+from zlink_trio.hosting.lifecycle import Lifecycle
 
 
 class Part:
@@ -354,3 +355,45 @@ async def test_a_bad_timeout_is_refused_before_it_can_spoil_the_stop(timeout, au
             with pytest.raises(ValueError, match="timeout must be"):
                 await operation(timeout=timeout)
     assert steps == ["start a", "drain a", "close a"]
+
+
+async def test_a_service_whose_run_has_returned_is_still_drained(autojump_clock):
+    class Buffer(Part):
+        async def run(self, task_status):
+            task_status.started()
+
+    app, steps = app_of()
+    app.add_hosted_service(Buffer("a", steps))
+    async with app.running():
+        await trio.sleep(1)
+    assert steps == ["drain a"]
+
+
+async def test_sys_exit_in_a_drain_holds_up_no_other(autojump_clock):
+    class Quitter(Part):
+        async def drain(self):
+            sys.exit()
+
+    app, steps = app_of(a={})
+    app.add_hosted_service(Quitter("b", steps))
+    async with app.running():
+        assert (await app.stop()).reason is zl.ForceReason.TEARDOWN_FAILED
+    assert "drain a" in steps
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "stands"),
+    [
+        ("deadline_exceeded", "state_not_saved", "state_not_saved"),
+        ("teardown_failed", "state_not_saved", "state_not_saved"),
+        ("interrupted", "state_not_saved", "interrupted"),
+        ("service_failed", "state_not_saved", "service_failed"),
+        ("state_not_saved", "deadline_exceeded", "state_not_saved"),
+        ("deadline_exceeded", "teardown_failed", "deadline_exceeded"),
+    ],
+)
+def test_the_first_reason_stands_unless_it_hides_a_loss(first, second, stands):
+    lifecycle = Lifecycle()
+    lifecycle.mark_forced(zl.ForceReason(first))
+    lifecycle.mark_forced(zl.ForceReason(second))
+    assert lifecycle.result.reason == stands

@@ -67,6 +67,7 @@ class _Entry:
     ended: trio.Event = attrs.Factory(trio.Event)
     ready: bool = False
     draining: bool = False
+    failed: bool = False
 
     def started(self, value: object = None) -> None:
         self.ready = True
@@ -143,6 +144,7 @@ class ServiceTree:
                         f"{entry.name}.run returned without calling task_status.started()"
                     )
         except FAULTS as error:
+            entry.failed = True
             if entry.scope.cancel_called:
                 log.error("service %s failed to close", entry.name, exc_info=sole_cause(error))
                 self._lifecycle.mark_forced(ForceReason.TEARDOWN_FAILED)
@@ -190,9 +192,9 @@ class ServiceTree:
         task_status.started()
         entry.draining = True
         try:
-            if not entry.ended.is_set():
+            if not entry.failed:
                 await entry.service.drain()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             log.error("service %s failed to drain", entry.name, exc_info=sole_cause(error))
             self._lifecycle.mark_forced(ForceReason.TEARDOWN_FAILED)
         entry.draining = False
