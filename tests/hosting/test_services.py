@@ -295,6 +295,39 @@ async def test_a_transaction_is_not_closed_under_a_thread_that_still_uses_it(end
     assert notes == ["open", "rollback", "close"]
 
 
+@pytest.mark.parametrize("in_child_task", [False, True])
+async def test_a_thread_holds_open_the_scope_of_its_own_call_and_no_later_one(in_child_task):
+    began, gate = threading.Event(), threading.Event()
+
+    def query():
+        began.set()
+        gate.wait(30)
+
+    async def handler(request: Ask, transaction: Transaction, workers: zl.Workers) -> str:
+        if request.text == "later":
+            raise zl.Rejected("no")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(give_up)
+            if in_child_task:
+                nursery.start_soon(workers.run, query)
+            else:
+                await workers.run(query)
+
+    async def give_up():
+        await until(began.is_set)
+        raise zl.Rejected("gave up")
+
+    async with app_with(handler, database).running() as app:
+        try:
+            for text, rollbacks in ("first", 0), ("later", 1), ("later", 2):
+                with pytest.raises(zl.Rejected):
+                    await ask(app, text)
+                assert app.get(Notes).count("rollback") == rollbacks
+        finally:
+            gate.set()
+        await until(lambda: app.get(Notes).count("rollback") == 3)
+
+
 async def test_a_generator_is_no_handler():
     async def stream(request: Ask) -> str:
         yield "part"
@@ -454,6 +487,41 @@ async def test_a_singleton_that_fails_to_build_lets_go_of_what_it_opened():
         notes = app.get(Notes)
         assert notes == ["open", "close", "open", "close", "open"]
     assert notes[5:] == ["close"]
+
+
+def lend(notes: Notes) -> Iterator[Pool]:
+    notes.append("open")
+    try:
+        yield Pool()
+    finally:
+        notes.append("close")
+
+
+class Broken:
+    def __init__(self, pool: Pool):
+        raise zl.Unavailable("the database is down")
+
+
+async def test_a_failed_get_lets_go_of_what_it_opened():
+    app = app_with(register=lambda services: services.add_transient(lend).add_singleton(Broken))
+    async with app.running():
+        with pytest.raises(zl.Unavailable):
+            app.get(Broken)
+        assert app.get(Notes) == ["open", "close"]
+
+
+async def test_a_scoped_service_that_fails_to_build_piles_nothing_up_in_its_spot():
+    class Room(zl.Spot):
+        @zl.handler
+        async def ask(self, request: Ask, broken: Broken) -> str: ...
+
+    app = app_with(register=lambda services: services.add_transient(lend).add_scoped(Broken))
+    app.add_zlink_framework(lambda o: o.add_route_mesh("m").add_instance_spot_factory("r", Room))
+    async with app.running():
+        for _ in range(2):
+            with pytest.raises(zl.Unavailable, match="down"):
+                await app.get(zl.SpotClient).request("one", Ask(), activate="r")
+        assert app.get(Notes) == ["open", "close"] * 2
 
 
 async def test_a_singleton_does_not_keep_the_context_of_the_call_that_built_it():

@@ -83,6 +83,14 @@ class Transient(Provider):
             made = await made
         return await scope.enter(made) if needs_entering(type(made)) else made
 
+    async def build_or_undo(self, scope: Scope) -> Any:
+        attempt = Attempt(scope)
+        try:
+            return await self.build(attempt)
+        except BaseException as error:
+            await attempt.undo(error)
+            raise
+
     def build_now(self, scope: Any) -> Any:
         made = self._call(*[argument.build_now(scope) for argument in self._arguments])
         if self._plain:
@@ -115,7 +123,7 @@ class _Scoped(Provider):
         if self not in scope.instances:
             async with scope.instances.setdefault(self._maker, trio.Lock()):
                 if self not in scope.instances:
-                    scope.instances[self] = await self._maker.build(scope)
+                    scope.instances[self] = await self._maker.build_or_undo(scope)
         return scope.instances[self]
 
 
@@ -136,12 +144,7 @@ class _Singleton(Provider):
         if self.value is UNDECLARED:
             async with self._building:
                 if self.value is UNDECLARED:
-                    attempt = Attempt(self._container.root)
-                    try:
-                        self.value = await self._maker.build(attempt)
-                    except BaseException as error:
-                        await attempt.undo(error)  # Or each new try would open more.
-                        raise
+                    self.value = await self._maker.build_or_undo(self._container.root)
                     self.immediate = True
         return self.value
 
@@ -149,7 +152,12 @@ class _Singleton(Provider):
         if self.value is UNDECLARED:
             if self._building.locked():
                 raise _needs_waiting(self._maker._name)
-            self.value = self._maker.build_now(self._container.root)
+            attempt = Attempt(self._container.root)
+            try:
+                self.value = self._maker.build_now(attempt)
+            except BaseException as error:
+                attempt.undo_now(error)
+                raise
             self.immediate = True
         return self.value
 

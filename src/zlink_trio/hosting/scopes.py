@@ -7,6 +7,7 @@ import contextvars
 import functools
 import logging
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ class Keeper:
     def __init__(
         self,
         on_failure: Callable[[str, BaseException], None],
-        left_running: Callable[[], list[trio.Event]],
+        left_running: Callable[[float], list[trio.Event]],
     ) -> None:
         self.root = Scope(self)
         self._on_failure = on_failure
@@ -89,7 +90,7 @@ class Keeper:
 
     def put_off(self, scope: Scope, error: BaseException) -> bool:
         """Take over the closing of ``scope`` if a thread may still be using its services."""
-        if self._nursery is None or not (jobs := self._left_running()):
+        if self._nursery is None or not (jobs := self._left_running(scope.since)):
             return False
         self._put_off[scope] = error
         self._nursery.start_soon(self._close_after, scope, jobs)
@@ -114,7 +115,9 @@ class Scope:
     One with a ``parent`` holds only transient services, and leaves the scoped ones to that.
     """
 
-    __slots__ = ("_keeper", "closed", "exits", "instances", "parent")
+    __slots__ = ("_keeper", "closed", "exits", "instances", "parent", "since")
+
+    since: float  # When it first entered something.
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
@@ -174,7 +177,7 @@ class Scope:
 
     def _push(self, entered: object, manager: object, value: object) -> object:
         if self.exits is None:
-            self.exits = []
+            self.exits, self.since = [], time.perf_counter()
         self.exits.append(entered)
         return manager if value is None else value
 
@@ -184,23 +187,36 @@ class Scope:
 
 
 class Attempt:
-    """Enters context managers into a scope, and can take them back if the building fails."""
+    """Enters context managers into a scope, and can take them back if the building fails.
+
+    The scope may live long, and each new try would open more.
+    """
 
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+        self.parent = scope
         self._entered: list[Any] = []
 
     async def enter(self, manager: Any) -> Any:
-        value = await self._scope.enter(manager)
-        self._entered += (self._scope.exits or [])[-1:]
-        return value
+        return self._note(await self.parent.enter(manager))
+
+    def enter_now(self, manager: Any) -> Any:
+        return self._note(self.parent.enter_now(manager))
 
     async def undo(self, error: BaseException) -> None:
-        exits, undone = self._scope.exits or [], Scope(self._scope._keeper)
+        exits, undone = self.parent.exits or [], Scope(self.parent._keeper)
         own = set(map(id, self._entered))
         undone.exits = [entered for entered in exits if id(entered) in own]
         exits[:] = (entered for entered in exits if id(entered) not in own)
         await undone.leave_all(error)
+
+    def undo_now(self, error: BaseException) -> None:
+        """After ``enter_now`` alone, ``undo`` has nothing to wait for."""
+        with contextlib.suppress(StopIteration):
+            self.undo(error).send(None)
+
+    def _note(self, value: Any) -> Any:
+        self._entered += (self.parent.exits or [])[-1:]
+        return value
 
 
 class _Held:

@@ -15,6 +15,7 @@ import math
 import os
 import queue
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
@@ -28,8 +29,7 @@ from zlink_trio.hosting.signatures import name_of
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
-_Strays: TypeAlias = "dict[_Job, tuple[trio.lowlevel.Task | None, trio.Event]]"
-"""The running jobs whose caller has left, each with that caller and the event of its end."""
+_Strays: TypeAlias = "dict[_Job, _Stray]"
 
 
 @attrs.define
@@ -55,6 +55,18 @@ class WorkerOptions:
         )
 
 
+class _Stray:
+    """A running job whose caller has left. ``callers`` has that task and those above it."""
+
+    def __init__(self, caller: trio.lowlevel.Task | None) -> None:
+        self.left_at = time.perf_counter()
+        self.ended = trio.Event()
+        self.callers: set[trio.lowlevel.Task] = set()
+        while caller is not None:
+            self.callers.add(caller)
+            caller = caller.parent_nursery.parent_task if caller.parent_nursery else None
+
+
 class _Job:
     __slots__ = ("arguments", "context", "function", "started", "strays", "task")
 
@@ -71,7 +83,7 @@ class _Job:
     def abandon(self, raise_cancel: object) -> trio.lowlevel.Abort:
         caller, self.task = self.task, None
         if self.started:  # Read after the line above, as the thread reads them the other way.
-            self.strays[self] = (caller, trio.Event())
+            self.strays[self] = _Stray(caller)
         return trio.lowlevel.Abort.SUCCEEDED
 
     def call(self) -> Any:
@@ -114,10 +126,13 @@ class Pool:
         self._queue.put(job)
         return await trio.lowlevel.wait_task_rescheduled(job.abandon)
 
-    def left_running(self) -> list[trio.Event]:
-        """The ends of the jobs that this task has stopped waiting for."""
-        task = trio.lowlevel.current_task()
-        return [ended for caller, ended in self._strays.values() if caller is task]
+    def left_running(self, since: float) -> list[trio.Event]:
+        """The ends of the jobs that this task, or one under it, has stopped waiting for.
+
+        A task serves one call after another, so only those left ``since`` then count.
+        """
+        task, strays = trio.lowlevel.current_task(), self._strays.values()
+        return [one.ended for one in strays if task in one.callers and one.left_at >= since]
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         try:
@@ -162,7 +177,7 @@ class Pool:
             if job.task is not None:
                 trio.lowlevel.reschedule(job.task, result)
             elif stray := self._strays.pop(job, None):
-                stray[1].set()
+                stray.ended.set()
 
 
 class Workers:
