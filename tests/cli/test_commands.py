@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 
+import attrs
 import httpx
 import pytest
 import trio
@@ -270,6 +271,42 @@ def test_state_that_expires_keeps_its_deadline(cli, sqlite_url, redis_server, tm
     for prefix in ("object", "state"):
         assert 400 < int(redis_server.command("TTL", f"zlink:r:{prefix}/actor/soon")) <= 600
     assert "1 already there" in cli(*command)
+
+
+@attrs.define
+class Visits:
+    count: int = 0
+
+
+class Hall(zl.Spot):
+    state: Visits
+
+    def on_actor_join(self, actor_id: str) -> int:
+        self.state.count += 1
+        return self.state.count
+
+
+class Guest(zl.Actor):
+    pass
+
+
+def test_matchmaking_finds_an_imported_room(cli, tmp_path):
+    async def visit(url, guest):
+        def configure(options):
+            options.add_location_store(url)
+            mesh = options.add_route_mesh("m")
+            mesh.add_spot_factory("hall", Hall).add_actor_factory("guest", Guest)
+
+        async with make_app(configure).running() as app:
+            actors = app.get(zl.ActorManager)
+            await actors.create("guest", guest)
+            return await actors.join(guest, zl.Join.any("hall", key="eu"), reply=int)
+
+    old, new = (f"sqlite:///{tmp_path}/{name}.db" for name in ("old", "new"))
+    assert [trio.run(visit, old, guest) for guest in "ab"] == [1, 2]
+    cli("export", "--store", old, tmp_path / "out")
+    cli("import", "--store", new, tmp_path / "out")
+    assert trio.run(visit, new, "c") == 3
 
 
 async def test_a_counter_moves_from_sqlite_to_redis(sqlite_url, redis_url, processes, tmp_path):
