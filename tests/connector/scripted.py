@@ -44,6 +44,9 @@ class Scripted:
                     mute = mute or frame.name == "Mute"
                     if frame.name == "Drop":
                         return
+                    if frame.name == "Hang up":  # Without waiting for the client to agree.
+                        await socket.stream.aclose()
+                        return
                     for answer in () if mute else self._answer(frame):
                         await socket.send(answer)
                 while not self.reading:

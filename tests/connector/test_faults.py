@@ -351,3 +351,36 @@ def test_reconnect_delays_double_to_a_ceiling_with_jitter():
     ceilings = [0.25, 0.5, 1, 2, 4, 5, 5, 5]
     assert all(top / 2 <= delay <= top for delay, top in zip(delays, ceilings, strict=True))
     assert len(set(delays)) == 8
+
+
+@pytest.mark.parametrize("trouble", ["Drop", "Login"])
+async def test_a_login_that_runs_tasks_is_tried_again_like_any_other(server, trouble):
+    names = iter(["Tick", trouble, "Tick"])
+
+    async def in_tasks(client):
+        async with trio.open_nursery() as tasks:
+            for name in (next(names), "Tock"):
+                tasks.start_soon(functools.partial(client.request, Tick(0), name=name))
+
+    server.login_errors.append(zl.Unavailable("not yet"))
+    async with open_connector(server.url, on_connected=in_tasks, reconnect=SOON) as client:
+        with pytest.raises(Disconnected):
+            await client.request(Tick(0), name="Drop")
+        await client.wait_connected()
+    assert server.count("Tick") == 2
+
+
+async def test_a_full_inbox_does_not_hide_a_broken_connection_from_senders(server):
+    async with open_connector(server.url, max_unread=1, on_error=lambda error: None) as client:
+        await client.send(Burst(3))
+        await client.send(Tick(0), name="Hang up")
+
+        async def keep_sending():
+            with trio.move_on_after(10):
+                while True:
+                    await client.send(Tick(0))
+                    await trio.sleep(0.01)
+
+        with pytest.raises(Disconnected) as refused:
+            await keep_sending()
+        assert refused.value.is_retriable

@@ -23,7 +23,7 @@ from zlink_trio.contracts import (
     packet_name,
 )
 from zlink_trio.contracts.messages import UNDECLARED, no_reply_declared, reply_type
-from zlink_trio.wire import REQUEST, SEND, CloseReason, codec_of, encode_frame
+from zlink_trio.wire import REQUEST, SEND, codec_of, encode_frame
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -307,10 +307,8 @@ class Connector:
         with trio.move_on_at(deadline):
             while link.connection.unsent > self._settings.max_unsent:
                 await link.connection.drained()
-            if link.ended is not None:
-                raise link.ended.copy()
-            if link.connection.closing:
-                raise Disconnected(CloseReason.TransportError, str(link.connection.error))
+            if link.ended is not None or link.connection.closing:
+                raise link.refusal()
             return
         raise DeadlineExceeded("the server is not reading what was sent before")
 

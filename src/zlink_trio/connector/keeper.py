@@ -49,8 +49,10 @@ class Keeper:
         link = self._ready
         if link is None and _greeting.get() is self._link:
             link = self._link
-        if link is None or link.ended is not None:
+        if link is None:
             raise self._why_not().copy()
+        if link.ended is not None or link.connection.closing:
+            raise link.refusal()
         return link
 
     def _why_not(self) -> Disconnected:
@@ -149,8 +151,9 @@ class Keeper:
         _greeting.set(link)
         try:
             await self._greet()
-        except Exception as error:
-            failures.append(error)
+        except* Exception as group:  # A login that runs tasks may be failing and cancelled at once.
+            failures.append(group.exceptions[0] if len(group.exceptions) == 1 else group)
+        if failures:
             link.end(CloseReason.ClientClose)
             return
         self._ready, self._ready_since = link, trio.current_time()
@@ -172,6 +175,8 @@ class Keeper:
 
 def _is_passing(failure: Exception | None) -> bool:
     """Logging in is repeated on every connection, so whether it had run does not matter."""
+    if isinstance(failure, ExceptionGroup):
+        return all(map(_is_passing, failure.exceptions))
     if isinstance(failure, FrameworkError):
         return failure.copy(may_have_run=False).is_retriable
     return failure is None

@@ -62,6 +62,12 @@ class Link:
         answer: Frame = await trio.lowlevel.wait_task_rescheduled(call.abandon)
         return answer
 
+    def refusal(self) -> Disconnected:
+        """Why nothing can be sent. Behind a full inbox, a broken link has yet to end."""
+        if self.ended is not None:
+            return self.ended.copy()
+        return Disconnected(CloseReason.TransportError, str(self.connection.error))
+
     def end(self, reason: CloseReason, text: str = "") -> None:
         if self.ended is None:
             self.ended = ended = Disconnected(reason, text)
