@@ -202,6 +202,27 @@ export async function itLogsInAgainUntilThatIsRefused() {
   same(states, ["connected", "reconnecting", "connected", "reconnecting", "closed"]);
 }
 
+export async function nothingOvertakesTheLoginAfterAReconnect() {
+  let logins = 0;
+  const client = await connect("/", {
+    reconnect: SOON,
+    onError: () => {},
+    async onConnected(given) {
+      await given.request("Login");
+      if (++logins === 1) return;
+      if (logins === 3) return client.request("Echo");
+      same((await fails("Unavailable", () => client.send("A"))).isRetriable, true);
+      await fails("Unavailable", () => client.request("Echo"));
+      given.send("Say", bytes(push("A", "1")));
+      same([await given.waitFor("A"), given.state, given.unread], [1, "reconnecting", 0]);
+    },
+  });
+  await fails("Unavailable", () => client.request("Drop"));
+  await client.waitConnected();
+  client.send("Drop");
+  same((await client.closed).cause.code, "InvalidOperation");
+}
+
 export async function aReplacedSessionStaysClosed() {
   const client = await connect("/", { reconnect: SOON });
   client.send("Say", bytes(push("A", "1") + closing(1, "replaced")));

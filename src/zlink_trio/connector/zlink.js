@@ -39,7 +39,8 @@
  * @property {AbortSignal} [signal]
  *
  * @typedef {object} Options All times are in milliseconds.
- * @property {(client: Connector) => unknown} [onConnected] Logs in, on every connection.
+ * @property {(client: Connector) => unknown} [onConnected] Logs in, on every connection. Until
+ *   it has finished, only the `client` that it is given can send.
  * @property {(ended: Disconnected) => void} [onDisconnected]
  * @property {(state: State, client: Connector) => void} [onState]
  * @property {(error: unknown) => void} [onError] Errors that no call can throw.
@@ -600,6 +601,8 @@ class Link {
   ended;
   /** @type {Map<bigint | undefined, Wait>} */
   calls = new Map();
+  /** What is thrown at those who would overtake the login. */
+  tooEarly = new Disconnected("TransportError", "not logged in again yet");
   #settings;
   #inbox;
   #decoder;
@@ -841,11 +844,19 @@ export class Connector {
    * @param {string} name @param {any} [body] @param {SendOptions & WaitOptions} [options]
    * @returns {Promise<any>}
    */
-  async request(name, body = {}, options = {}) {
+  request(name, body, options) {
+    return this.#request(undefined, name, body, options);
+  }
+
+  /**
+   * @param {Link | undefined} login @param {string} name @param {any} [body]
+   * @param {SendOptions & WaitOptions} [options]
+   */
+  async #request(login, name, body = {}, options = {}) {
     const { signal, timeout = this.#settings.requestTimeout } = options;
     signal?.throwIfAborted();
     const sequence = ++this.#sequence;
-    const { calls } = this.#write(REQUEST, name, body, options, sequence);
+    const { calls } = this.#write(login, REQUEST, name, body, options, sequence);
     const call = new Wait(calls, sequence, { signal, timeout }, `no reply to '${name}' in time`);
     return decodeBody(this.#settings, await call.promise, name);
   }
@@ -854,8 +865,8 @@ export class Connector {
    * Queue a one-way packet. Throws while disconnected, or `maxUnsent` behind.
    * @param {string} name @param {any} [body] @param {SendOptions} [options]
    */
-  send(name, body = {}, options = {}) {
-    this.#write(SEND, name, body, options);
+  send(name, body, options) {
+    this.#write(undefined, SEND, name, body, options);
   }
 
   /**
@@ -926,15 +937,17 @@ export class Connector {
   }
 
   /**
-   * @param {number} kind @param {string} name @param {any} body
-   * @param {SendOptions} options @param {bigint} [sequence]
+   * @param {Link | undefined} login The link that the caller was given to log in on.
+   * @param {number} kind @param {string} name @param {any} [body]
+   * @param {SendOptions} [options] @param {bigint} [sequence]
    */
-  #write(kind, name, body, { codec, metadata, compress }, sequence) {
+  #write(login, kind, name, body = {}, { codec, metadata, compress } = {}, sequence) {
     const [link, { maxPayload, maxUnsent }] = [this.#link, this.#settings];
     if (!link || link.ended || link.socket.readyState !== WebSocket.OPEN) {
       const ended = this.state === "connected" ? link?.ended : this.disconnect;
       throw ended ?? new Disconnected("TransportError");
     }
+    if (this.state !== "connected" && link !== login) throw link.tooEarly;
     if (link.socket.bufferedAmount > maxUnsent) {
       throw new ZLinkError("CapacityExceeded", `over ${maxUnsent} bytes wait to be sent`);
     }
@@ -945,15 +958,32 @@ export class Connector {
     return link;
   }
 
+  /** This connector as `onConnected` gets it: able to send on `link` at once. @param {Link} link */
+  #loggingIn(link) {
+    /** @type {Pick<Connector, "request" | "send">} */
+    const early = {
+      request: (...call) => this.#request(link, ...call),
+      send: (...call) => this.#write(link, SEND, ...call),
+    };
+    return new Proxy(this, {
+      get(client, key) {
+        const member = Reflect.get(Object.hasOwn(early, key) ? early : client, key);
+        return typeof member === "function" ? member.bind(client) : member;
+      },
+    });
+  }
+
   async #attempt() {
     const link = (this.#link = new Link(this.#url, this.#settings, this.#inbox));
     try {
       await link.opened;
       const lost = link.finished.then((ended) => Promise.reject(ended));
-      await Promise.race([(async () => this.#settings.onConnected?.(this))(), lost]);
+      const logIn = async () => this.#settings.onConnected?.(this.#loggingIn(link));
+      await Promise.race([logIn(), lost]);
     } catch (error) {
       link.end(new Disconnected("ClientClose"));
-      throw error;
+      if (error !== link.tooEarly) throw error;
+      throw new ZLinkError("InvalidOperation", "onConnected must use the client that it is given");
     }
     this.#enter("connected");
     for (const wait of this.#awaitingConnection.values()) wait.resolve(undefined);

@@ -157,16 +157,16 @@ $("#rematch").onclick = () => client.request("Rematch").catch(toast);
 
 // ---- The connection ----
 
-async function enter() {
-  if (!roomId) return drawLobby(await client.request("Browse"));
-  const entered = await client.request("Enter", { roomId, name: sessionStorage.name });
+async function enter(connector) {
+  if (!roomId) return drawLobby(await connector.request("Browse"));
+  const entered = await connector.request("Enter", { roomId, name: sessionStorage.name });
   myMark = entered.mark;
   drawGame(game?.revision > entered.game.revision ? game : entered.game);
 }
 
 $("#name").onchange = () => {
   $("#name").value = sessionStorage.name = $("#name").value.trim() || sessionStorage.name;
-  enter().catch(toast);
+  enter(client).catch(toast);
 };
 // A page that comes back through the browser's history has lost its connection.
 onpageshow = (event) => event.persisted && location.reload();
@@ -180,9 +180,9 @@ try {
   await connect("/stream", {
     // Runs again after every reconnect.
     async onConnected(connector) {
-      client = connector;
-      await client.request("Login", { token });
-      await enter();
+      client ??= connector;
+      await connector.request("Login", { token });
+      await enter(connector);
     },
     onState(state) {
       const labels = { connected: "Live", reconnecting: "Reconnecting", closed: "Offline" };
