@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import base64
+import os
 import string
 from urllib.parse import quote
 
 import h11
 import trio
-from websockets.utils import accept_key, generate_key
 
 from zlink_trio.connector.settings import Settings
 from zlink_trio.contracts import ConfigurationError, DeadlineExceeded, Rejected, Unavailable
@@ -15,6 +16,7 @@ from zlink_trio.net.connection import Connection, dial
 from zlink_trio.net.endpoints import format_address, parse_endpoint
 from zlink_trio.net.pump import Pump
 from zlink_trio.net.tls import client_context
+from zlink_trio.wire.websocket import accept_key
 
 _SUBPROTOCOL = b"sec-websocket-protocol"
 
@@ -57,7 +59,7 @@ class Dialer:
         raise DeadlineExceeded(f"cannot connect to {self._where} within {timeout:g} s")
 
     async def _upgrade(self, connection: Connection) -> None:
-        http, nonce = h11.Connection(h11.CLIENT), generate_key()
+        http, nonce = h11.Connection(h11.CLIENT), base64.b64encode(os.urandom(16))
         request = self._request(nonce)
         connection.send(http.send(request) + http.send(h11.EndOfMessage()))
         while (answer := http.next_event()) is h11.NEED_DATA:
@@ -73,14 +75,14 @@ class Dialer:
         if (
             _listed(answer, b"upgrade") != {b"websocket"}
             or b"upgrade" not in _listed(answer, b"connection")
-            or (b"sec-websocket-accept", accept_key(nonce).encode()) not in answer.headers
+            or (b"sec-websocket-accept", accept_key(nonce)) not in answer.headers
             or _listed(answer, b"sec-websocket-extensions")
             or _listed(answer, _SUBPROTOCOL) - _listed(request, _SUBPROTOCOL)
         ):
             raise ConnectionError("its answer is not the WebSocket handshake that was asked for")
         connection.unread(http.trailing_data[0])
 
-    def _request(self, nonce: str) -> h11.Request:
+    def _request(self, nonce: bytes) -> h11.Request:
         try:
             host = self._endpoint.host.encode("idna").decode()
             headers = {
@@ -89,7 +91,7 @@ class Dialer:
                 "connection": b"Upgrade",
                 "upgrade": b"websocket",
                 "sec-websocket-version": b"13",
-                "sec-websocket-key": nonce.encode(),
+                "sec-websocket-key": nonce,
             }
             target = quote(self._endpoint.path or "/", safe=string.punctuation)
             fields = [(name.encode(), value) for name, value in headers.items()]

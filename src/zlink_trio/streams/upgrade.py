@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
-from websockets.utils import accept_key
-
 from zlink_trio.contracts import ConfigurationError, FrameworkError, ProtocolError, Rejected
 from zlink_trio.http.errors import PHRASES, HttpError, describe_failure
 from zlink_trio.http.heads import parse_with_h11, read_head
 from zlink_trio.http.proxies import Client, IpNetwork
 from zlink_trio.http.request import HttpRequest
 from zlink_trio.net.connection import Connection
+from zlink_trio.wire.websocket import accept_key
 
 MAX_HEAD_BYTES = 64 * 1024
 
@@ -81,7 +80,7 @@ def acceptance(request: HttpRequest, origins: Origins) -> bytes:
         b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
         b"Sec-WebSocket-Accept: %b\r\n%b\r\n"
     ) % (
-        accept_key(key).encode(),
+        accept_key(key.encode()),
         b"".join(line for name, line in added.items() if not _OURS.fullmatch(name)),
     )
 

@@ -10,12 +10,14 @@ which does it in C.
 
 from __future__ import annotations
 
+import base64
 import enum
+import hashlib
 import struct
 from collections.abc import Callable
 from typing import Final
 
-# ``frames`` has the C version where that is built; ``utils`` has only the Python one.
+# The C version, where that is built. The name is not documented, so pyproject.toml caps the version.
 from websockets.frames import apply_mask  # type: ignore[attr-defined]
 
 from zlink_trio.contracts import ProtocolError
@@ -24,6 +26,7 @@ _CONTINUATION, _TEXT, _BINARY, _CLOSE, _PING, _PONG = 0x0, 0x1, 0x2, 0x8, 0x9, 0
 _FINAL: Final = 0x80
 _MASKED: Final = 0x80
 _MAX_CONTROL_BYTES: Final = 125
+_HANDSHAKE_GUID: Final = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 _pack_short = struct.Struct("!BB").pack
 _pack_medium = struct.Struct("!BBH").pack
@@ -44,6 +47,11 @@ class WebSocketError(ProtocolError):
     def __init__(self, message: str, code: CloseCode = CloseCode.PROTOCOL_ERROR) -> None:
         super().__init__(message)
         self.code = code
+
+
+def accept_key(key: bytes) -> bytes:
+    """The ``Sec-WebSocket-Accept`` that answers a ``Sec-WebSocket-Key`` (section 4.2.2)."""
+    return base64.b64encode(hashlib.sha1(key + _HANDSHAKE_GUID, usedforsecurity=False).digest())
 
 
 def binary_message(data: bytes, mask: bytes = b"") -> bytes:
