@@ -665,7 +665,7 @@ class Link {
     this.#pulse = after(interval, () => this.#beat());
   }
 
-  /** @param {Uint8Array} frame */
+  /** @param {typeof PING} frame */
   #sendControl(frame) {
     const { readyState, bufferedAmount } = this.socket;
     if (readyState === WebSocket.OPEN && bufferedAmount <= this.#settings.maxUnsent) {

@@ -17,7 +17,7 @@ import struct
 from collections.abc import Callable
 from typing import Final
 
-# The C version, where that is built. The name is not documented, so pyproject.toml caps the version.
+# In C, where that is built. The name is not documented, so pyproject.toml caps the version.
 from websockets.frames import apply_mask  # type: ignore[attr-defined]
 
 from zlink_trio.contracts import ProtocolError
