@@ -287,3 +287,36 @@ async def test_a_bound_actor_moves_between_nodes_unnoticed(sqlite_url):
             assert journal == []
             await ada.aclose()
             await until(lambda: journal == ["ada disconnected"])
+
+
+async def test_a_session_replaced_while_it_binds_does_not_end_with_the_actor(store):
+    async with playing(store, PickingDoor) as edge:
+        await player(edge, "ada")
+        async with trio.open_nursery() as nursery:
+            for peer in [await edge.dial() for _ in range(8)]:
+                nursery.start_soon(peer.send, "Login", {"name": "ada"})
+        await until(lambda: len(edge.journal) == 8)
+        assert edge.journal == [()] * 8
+
+
+async def test_two_binds_at_once_are_both_rejected():
+    async def bind():
+        with pytest.raises(zl.AlreadyExists):
+            await context.bind(ref, on_conflict="reject")
+
+    async with playing(None) as edge:
+        await player(edge, "ada")
+        await player(edge, "bob")
+        context, ref = edge.journal.context, await edge.app.get(zl.ActorManager).find("ada")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(bind)
+            nursery.start_soon(bind)
+        assert context.actors == ("bob",)
+
+
+async def test_closing_with_something_other_than_text_still_lets_go_of_the_actor():
+    async with playing(None) as edge:
+        ada = await player(edge, "ada", "r")
+        edge.journal.context.close(ValueError("cheating"))
+        assert await ada.closing() == (CloseReason.ClientClose, "cheating")
+        await noted(edge, "ada disconnected")

@@ -188,7 +188,7 @@ class Client(Alarm):
 
     def unbound(self, actor_id: str, reason: Unbound, text: str) -> None:
         if self.close_reason is None:
-            self.relay.bindings.pop(actor_id, None)
+            self.relay.forget(actor_id)
         if reason is Unbound.REPLACED:
             self.finish(CloseReason.ClientClose, wire.REPLACED)
         elif reason is Unbound.CLOSED:
@@ -200,7 +200,7 @@ class Client(Alarm):
         """Close once the packets under way are answered. Only a drain waits long for that."""
         if self.close_reason is not None or self._close_at != inf:
             return
-        self.last_word = reason, text
+        self.last_word = reason, str(text)  # The application's; ``close`` must not fail on it.
         if reason is not CloseReason.ServerDrain:
             self._close_at = self._alarms.now() + PARTING_SECONDS
             self._schedule()

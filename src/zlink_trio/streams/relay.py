@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final
 
+import trio
+
 from zlink_trio import wire
 from zlink_trio.contracts import (
     CapacityExceeded,
@@ -28,10 +30,12 @@ _ALWAYS_TAKEN: Final = 16 * 1024  # A packet up to this size is relayed however 
 
 
 class Relay:
-    __slots__ = ("_client", "bindings", "ever_bound", "outstanding")
+    __slots__ = ("_awaited", "_bind_done", "_client", "bindings", "ever_bound", "outstanding")
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._bind_done: trio.Event | None = None  # Only while a bind is under way.
+        self._awaited: str | None = None  # Its actor, unless the session has lost that already.
         self.bindings: dict[str, Binding] = {}
         self.ever_bound = False
         self.outstanding = 0
@@ -40,14 +44,29 @@ class Relay:
         client = self._client
         if client.node.gateway is None:
             raise NotConfigured("this host has no actors", detail="call options.add_route_mesh()")
+        while self._bind_done is not None:
+            await self._bind_done.wait()
         # A client that has left must not take the actor from the session that followed it.
         if not client.ending:
-            binding = await client.node.gateway.bind(client, actor, replace=replace)
+            self._bind_done, self._awaited = trio.Event(), actor.id
+            try:
+                binding = await client.node.gateway.bind(client, actor, replace=replace)
+            finally:
+                self._bind_done.set()
+                self._bind_done = None
             if client.close_reason is None:
-                self.bindings[actor.id], self.ever_bound = binding, True
+                self.ever_bound = True
+                if self._awaited is not None:
+                    self.bindings[actor.id] = binding
                 return
             binding.close()
         raise Unavailable("the session has ended")
+
+    def forget(self, actor_id: str) -> None:
+        """The actor has let go of the session. That news may overtake the end of ``bind``."""
+        self.bindings.pop(actor_id, None)
+        if self._awaited == actor_id:
+            self._awaited = None
 
     def unbind(self, actor_id: str) -> bool:
         binding = self.bindings.pop(actor_id, None)
