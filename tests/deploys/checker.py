@@ -112,11 +112,11 @@ class Checker:
         await persist(players.join, name, room_id)
         self._readers[name] = functools.partial(self.app.get(zl.ActorClient).request, name)
 
-    async def populate(self, kind, rooms):
+    async def populate(self, kind, rooms, prefix=""):
         """Rooms under load, each with a member under load whose client listens."""
         clients = {}
         for number in range(rooms):
-            room_id, name = f"{kind}-room{number}", f"{kind}-player{number}"
+            room_id, name = f"{prefix}{kind}-room{number}", f"{kind}-player{number}"
             await self.room(kind, room_id)
             await self.player(kind, name, room_id)
             clients[name] = await self.nursery.start(self._listen, kind, name)

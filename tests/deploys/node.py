@@ -151,6 +151,10 @@ class Room(Serving, zl.Spot):
         beat = Beat(self.context.id, self.context.ref.node, time.time())
         await self._channels.send("witness", beat)
 
+    def on_create(self):
+        if self.context.id.startswith("silent"):
+            self.context.cancel_timer("beat")
+
     def on_initialize(self):
         self._trap.reach("building the room")
 

@@ -231,3 +231,21 @@ async def test_a_room_moves_though_a_member_s_gateway_has_just_fallen_silent(aut
         await world.host("new")
         await old.stop()
         assert world.heard("closing") == [("closing", "old", "r", "relocated")]
+
+
+async def test_reports_that_outlast_the_stop_do_not_cost_their_spot_its_state(autojump_clock):
+    async def count_slowly(spot):
+        await trio.sleep(1)
+        spot.state.items.append(1)
+
+    async def report(room):
+        if room.context.id != "total":
+            await room.spots.send("total", world.letter(count_slowly), activate="counter")
+
+    async with open_world() as world:
+        old = await world.host("old")
+        for number in range(40):
+            await world.room(str(number))
+        world.hooks["closing"] = report
+        assert (await old.stop()).reason is zl.ForceReason.DEADLINE_EXCEEDED
+        assert len((await world.stored("spot/total"))["items"]) > 10

@@ -233,16 +233,36 @@ async def test_a_class_that_no_longer_has_state_does_not_drop_it(autojump_clock)
 
 
 @both
-async def test_unknown_fields_follow_their_record_turn_by_turn(durable, autojump_clock):
-    def rename(room):
-        room.state.rack[0] = attrs.evolve(room.state.rack[0], name="z")
+async def test_unknown_fields_follow_a_record_that_shifts_and_is_replaced(durable, autojump_clock):
+    def change(room):
+        _, bob, cyd = room.state.party
+        room.state.party = [Hero(hero.name, 0, Sword("new")) for hero in (cyd, bob)]
+
+    def hero(name, health, weapon):
+        return {"name": name, "health": health, "weapon": weapon, "gold": f"{name}'s"}
+
+    class PartyRoom(Hosting, zl.Spot):
+        state: Party
 
     async with open_world() as world:
-        node = await plant(world, LATER, durable=durable)
-        await world.run("r", lambda room: room.state.rack.pop(0))
-        await world.run("r", rename)
+        party = [hero(name, 1, sword(name)) for name in ("ada", "bob", "cyd")]
+        node = await plant(world, {"party": party}, durable=durable, cls=PartyRoom)
+        await world.run("r", change)
         await node.stop()
-        assert (await world.stored("spot/r"))["rack"] == [{"name": "z", "rune": "of b"}]
+        expected = [hero(n, 0, {"name": "new", "rune": f"of {n}"}) for n in ("cyd", "bob")]
+        assert (await world.stored("spot/r"))["party"] == expected
+
+
+@attrs.frozen
+class Hero:
+    name: str
+    health: int
+    weapon: Sword
+
+
+@attrs.define
+class Party:
+    party: list[Hero] = attrs.Factory(list)
 
 
 @attrs.frozen

@@ -187,7 +187,7 @@ async def test_a_refused_write_takes_no_other_room_s_with_it(autojump_clock):
         node.store.fail_commits(times=1000, prefix="state/spot/bad")
         for name in ("bad", "good"):
             await world.spots.send(name, Note(1))
-        await trio.sleep(1)
+        await trio.sleep(LEASE / 2)
         assert (await world.stored("spot/good"))["items"] == [1]
 
 
@@ -238,3 +238,63 @@ async def test_an_idle_tick_does_not_keep_a_request_from_failing_at_once(autojum
         node.store.inject(lambda call: Fault(before=0.5, fails="before"))
         with pytest.raises(zl.Unavailable, match="could not be saved"):
             await world.spots.request("r", Note(1))
+
+
+async def test_rooms_repeat_their_writes_together_in_an_outage(autojump_clock):
+    calls = []
+
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        for number in range(30):
+            await world.room(str(number))
+        node.store.inject(lambda call: calls.append(call) or Fault(fails="before"))
+        for number in range(30):
+            await world.spots.send(str(number), Note(1))
+        await trio.sleep(3)
+        assert sum(call.operation == "commit" for call in calls) < 100
+
+
+async def test_a_running_tick_is_not_lost_to_a_request_s_write(autojump_clock):
+    async def pay_out(room):
+        room.state.items.append(100)
+        await trio.sleep(1)
+
+    async with open_world() as world:
+        node = await world.host("a", durable=True)
+        await world.room("r")
+        world.hooks["chime"] = pay_out
+        await world.run("r", lambda room: room.context.start_timer("t", room.chime, period=10))
+        await trio.sleep(9.9)
+        faults = [Fault(before=0.5, fails="before")]
+        node.store.inject(
+            lambda call: faults.pop() if faults and "state/spot/r" in call.keys else None
+        )
+        await world.spots.request("r", Note(1))
+        assert await world.items("r") == [1, 100]
+
+
+@pytest.mark.parametrize("kind", ["spot", "actor"])
+async def test_a_delete_that_a_takeover_overtook_is_not_acknowledged(kind, autojump_clock):
+    def cut_at_the_delete(call):
+        if call.operation == "commit" and f"object/{kind}/x" in call.keys:
+            old.store.cut()
+            return Fault(fails="before")
+        return None
+
+    async def take_over():
+        await trio.sleep(2 * LEASE)
+        await (world.items if kind == "spot" else world.items_of)("x")
+        old.store.heal()
+
+    async with open_world() as world, trio.open_nursery() as nursery:
+        old = await world.host("old", durable=True)
+        await (world.room if kind == "spot" else world.player)("x", 1)
+        await world.host("new", durable=True)
+        old.store.inject(cut_at_the_delete)
+        nursery.start_soon(take_over)
+        if kind == "spot":
+            assert await world.rooms.delete("x", timeout=60)
+            assert await world.stored("spot/x") is None
+        else:
+            with pytest.raises(zl.Unavailable, match="taken actor 'x' over"):
+                await world.players.delete("x", timeout=60)

@@ -240,7 +240,8 @@ async def test_nothing_is_acknowledged_while_the_store_refuses_writes(checking, 
 
     async with checking(own_store.url) as checker:
         await checker.start()
-        await checker.populate("durable", 2)
+        # With a tick under way, a write would be repeated rather than fail.
+        await checker.populate("durable", 2, prefix="silent-")
         await checker.progress()
         await refused(own_store.refusing_writes())
         if own_store.url.startswith("redis"):

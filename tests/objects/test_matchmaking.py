@@ -73,3 +73,26 @@ async def test_a_stored_actor_resumes_in_its_own_mesh(autojump_clock):
         await actors.destroy((await actors.create("guest", "ann", mesh="us")).ref)
         made = await actors.get_or_create("guest", "ann")
         assert (made.created, made.ref.mesh) == (False, "us")
+
+
+async def test_a_crowd_after_a_crash_waits_for_the_dead_node_once(autojump_clock):
+    async with cluster(region("eu"), nodes=1) as nodes, trio.open_nursery() as nursery:
+        await open_tables(nodes.nodes[0], 3)
+        survivor = await nodes.add_node()
+        await nodes.nodes[0].crash()
+        await trio.sleep(0.5)
+        began = trio.current_time()
+        for number in range(40):
+            nursery.start_soon(seconds_to_seat, survivor, str(number))
+    assert trio.current_time() - began < 1
+
+
+async def test_a_full_node_s_rooms_are_passed_over_in_few_store_calls(autojump_clock):
+    calls = []
+    async with cluster(region("eu", limit=1), nodes=1) as nodes:
+        await seconds_to_seat(nodes.nodes[0], "ann")
+        await open_tables(nodes.nodes[0], 100)
+        other = await nodes.add_node(region("eu"))
+        other.store.inject(calls.append)
+        await seconds_to_seat(other, "bob")
+        assert len(calls) < 50

@@ -1,4 +1,5 @@
 import msgpack
+import outcome
 import pytest
 import trio
 
@@ -320,3 +321,25 @@ async def test_closing_with_something_other_than_text_still_lets_go_of_the_actor
         edge.journal.context.close(ValueError("cheating"))
         assert await ada.closing() == (CloseReason.ClientClose, "cheating")
         await noted(edge, "ada disconnected")
+
+
+async def test_the_slow_login_of_a_client_that_has_left_replaces_nobody():
+    begun, go_on, results = trio.Event(), trio.Event(), []
+
+    class SlowDoor(Door):
+        @zl.handler(name="Slow")
+        async def slow(self, request: Text, actors: zl.ActorManager) -> None:
+            begun.set()
+            await go_on.wait()
+            ref = await actors.find(request.text)
+            results.append(await outcome.acapture(self.context.bind, ref))
+
+    async with playing(None, SlowDoor) as edge:
+        gone = await edge.dial()
+        await gone.send("Slow", {"text": "ada"})
+        await begun.wait()
+        await gone.aclose()
+        ada = await player(edge, "ada")
+        go_on.set()
+        await until(lambda: results)
+        assert await ada.call("Echo", EMPTY) == {"text": "ada: "}

@@ -6,7 +6,6 @@ meantime is never written under it.
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import time
 import uuid
@@ -20,17 +19,14 @@ import attrs
 from zlink_trio.cli import archive
 from zlink_trio.cli.archive import Entry
 from zlink_trio.cli.console import CommandError, Progress, counted, printable, some
-from zlink_trio.contracts import DataLost
 from zlink_trio.locations import ABSENT, LocationStore, Put, Record, layout
 from zlink_trio.objects import pools
 from zlink_trio.objects.records import (
     OBJECT_PREFIX,
-    SPOT,
     STATE_PREFIX,
     ObjectRecord,
     eviction_mark,
     label,
-    split_image,
 )
 
 _MOST_PER_BATCH = 200
@@ -148,18 +144,9 @@ def _puts(found: _Found) -> list[Put]:
     entry = found.entry
     ttl = None if entry.expires is None else max(entry.expires - time.time(), 0.001)
     puts = [entry.record.put(entry.key, ttl), Put(STATE_PREFIX + entry.key, entry.image, ttl)]
-    puts += _listing(entry)
+    # Without its listing, Join.any would make an empty room instead of waking this one.
+    puts += pools.stored_listing(entry.key, entry.record.type, entry.image, open_only=True)
     return [*puts, eviction_mark(found.owner)] if found.owner else puts
-
-
-def _listing(entry: Entry) -> list[Put]:
-    """Without it, ``Join.any`` would never wake the room, and would make an empty one instead."""
-    with contextlib.suppress(DataLost):
-        header, _ = split_image(entry.key, entry.image)
-        if isinstance(pool := header.get("pool"), str) and not header.get("locked"):
-            name = pools._name(entry.record.type, pool)
-            return [Put(f"{name}/{entry.key.removeprefix(SPOT)}", pools._VALUE)]
-    return []
 
 
 def _batches(file: IO[bytes], progress: Progress) -> Iterator[list[Entry]]:

@@ -80,6 +80,11 @@ class Connection:
         """Whether the peer is behind: the socket has refused bytes and not yet taken them."""
         return self._backlog is not None
 
+    @property
+    def hung_up(self) -> bool:
+        """Whether the peer is known to have closed, though its last bytes may be unread."""
+        return self._ended or self._input.peer_has_closed()
+
     async def start_tls(self, context: ssl.SSLContext, server_hostname: str | None = None) -> None:
         """Shake hands, as the client if a host name is given. Failure is an ``OSError``."""
         tls = TlsLayer(context, server_hostname)

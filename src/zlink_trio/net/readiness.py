@@ -41,6 +41,10 @@ class Readiness:
         """A checkpoint that ends when a read is worth trying."""
         return self._network.wait_readable(self._socket)
 
+    def peer_has_closed(self) -> bool:
+        """Whether that is known, though input may be unread."""
+        return False
+
     def interrupt(self) -> None:
         """End the wait, which returns or raises ``trio.ClosedResourceError``."""
         self._network.interrupt(self._socket)
@@ -89,6 +93,11 @@ if sys.platform == "linux":
                 raise trio.BusyResourceError("another task is reading this connection")
             self.waiter = current_task()
             return wait_task_rescheduled(self._give_up)
+
+        def peer_has_closed(self) -> bool:
+            poll = select.poll()
+            poll.register(self._socket, select.POLLRDHUP)
+            return bool(poll.poll(0))
 
         def interrupt(self) -> None:
             if self.waiter is not None:

@@ -58,6 +58,8 @@ class Arrival:
             self._make_room()
             with activation.time_to_start(self._turns[0].cell):
                 await self._build()
+            if self._seat and self._seat.spot.gone and self._objects.placement.closed_for_good:
+                raise ShuttingDown("the target node is stopping")  # With no time left to park it.
             cells = [turn.cell for turn in self._turns]
             tokens = [entry["token"] for entry in self._entries]
             if not await self._objects.claims.take_over(cells, tokens):

@@ -206,6 +206,8 @@ class Cell(Alarm):
 
     @property
     def has_unsaved_state(self) -> bool:
+        if self.token == ABSENT:  # It has yet to become ours.
+            return False
         if self.durable:
             return self.image != (self.saved or b"")
         return self.blueprint.state is not None
@@ -242,11 +244,9 @@ class Cell(Alarm):
         """Take over what ``header`` gave."""
 
     def enrol(self) -> None:
-        """Have the present turns commit this object's state, or keep track of its strays."""
+        """Have the present turns commit this object's state."""
         if self.durable:
             self.turns.gate().cells[self] = None
-        elif self.strays and self.strays.are_nested:
-            self.turns.gate().watched[self] = None
 
     def withdraw(self, *, lost: bool = False) -> None:
         if self.turns.ledger is not None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from zlink_trio.contracts import DataLost, FrameworkError
+from zlink_trio.contracts import DataLost, FrameworkError, Unavailable
 from zlink_trio.locations.lease import lease_key
 from zlink_trio.locations.store import ABSENT, Put, Record
 from zlink_trio.objects.records import (
@@ -40,9 +40,15 @@ class Claims:
         (record,) = await self._store.read([OBJECT_PREFIX + key])
         return ObjectRecord.decode(record) if record else None
 
+    async def read_for_certain(self, key: str) -> ObjectRecord | None:
+        while True:
+            with contextlib.suppress(Unavailable):
+                return await self.read(key)
+            await trio.sleep(_RETRY_SECONDS)
+
     async def read_many(self, keys: Collection[str]) -> dict[str, ObjectRecord | None]:
         """Leaves out the records that this release cannot read."""
-        found = await self._store.read([OBJECT_PREFIX + key for key in keys])
+        found = await self._store.read([OBJECT_PREFIX + key for key in keys]) if keys else []
         records = {}
         for key, record in zip(keys, found, strict=True):
             with contextlib.suppress(DataLost):
@@ -96,10 +102,10 @@ class Claims:
         puts += [self._record(cell, stored=True) for cell in first]
         return None if await self._try(images, puts, []) else await self._refresh(images, True)
 
-    async def release(self, cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
+    async def release(self, cell: Cell, image: bytes | None, ttl: float | None = None) -> bool:
         """Give an object up, leaving ``image`` to resume from, or nothing at all.
 
-        It raises only if the store surely did not take the batch.
+        False means that it was no longer ours. It raises only if the store surely did not take the batch.
         """
 
         def batch() -> _Batch:
@@ -113,8 +119,7 @@ class Claims:
         unsure = False
         while True:
             try:
-                await self._write([cell], batch, reclaim=not unsure)
-                return
+                return not await self._write([cell], batch, reclaim=not unsure)
             except FrameworkError as error:
                 if not (unsure := unsure or error.may_have_run):
                     raise

@@ -53,7 +53,10 @@ async def end_actor(turn: Turn, actor: ActorCell, *, tell_spot: bool, erase: boo
             actor.start_grace(_RETRY_SECONDS)
         raise
     actor.objects.sessions.cut(actor, Unbound.DESTROYED)
-    await retirement.finish(actor, actor.saved if actor.durable and not erase else None)
+    if erase:
+        await retirement.erase(actor)
+    else:
+        await retirement.finish(actor, actor.saved if actor.durable else None)
 
 
 async def close_spot(spot: SpotCell, reason: ClosingReason, order: Letter) -> None:
@@ -109,6 +112,11 @@ async def put_away(turn: Turn, cell: Any, closing_deadline: float) -> None:
 
 async def salvage(cell: Any) -> None:
     """A turn outlasts the stop. Keep the state as if that turn had raised where it waits."""
+    if not cell.is_actor and cell.erased:
+        retirement.silence(cell)
+        await cell.objects.pools.withdraw(cell)
+        await retirement.finish(cell, None)
+        return
     if cell.durable:
         if cell.is_actor and cell.spot is not None:
             membership.detach(cell)  # A stop is no cause for on_actor_left.
@@ -163,7 +171,10 @@ async def _close(
         image = None
     if not (image and reason is ClosingReason.SHUTDOWN):
         await spot.objects.pools.withdraw(spot)
-    await retirement.finish(spot, image)
+    if reason is ClosingReason.DELETED:
+        await retirement.erase(spot)
+    else:
+        await retirement.finish(spot, image)
 
 
 async def _park_idle(turn: Turn, spot: SpotCell) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Collection
+from math import inf
 from typing import TYPE_CHECKING, Final
 
 import trio
@@ -64,17 +65,18 @@ class Evacuation:
             await objects.links.wait_for_discovered(
                 min(departure.deadline, trio.current_time() + 2)
             )
-        with objects.placement.last_resort():
-            with trio.move_on_at(self._at(_PARKED_BY)):
-                for kinds in ((USER, INSTANCE), (ACTOR_KIND,)):
-                    if moves:
-                        await departure.run()
-                    await self._let_queues_settle()
-                    await self._put_away(kinds)
-                await self._put_away_stragglers()
-            with trio.move_on_at(self._at(_ENDED_BY)):
-                await self._put_away((ENTRY,), patient=True)
-                await self._put_away_stragglers()
+        objects.placement.revives_until = self._at(_SETTLED_BY)
+        with trio.move_on_at(self._at(_PARKED_BY)):
+            for kinds in ((USER, INSTANCE), (ACTOR_KIND,)):
+                if moves:
+                    await departure.run()
+                await self._let_queues_settle()
+                await self._put_away(kinds)
+            await self._put_away_stragglers()
+        with trio.move_on_at(self._at(_ENDED_BY)):
+            await self._put_away((ENTRY,), patient=True)
+            await self._put_away_stragglers()
+        objects.placement.revives_until = -inf
         self._report_losses()
         await objects.router.leave()
 

@@ -154,21 +154,24 @@ async def join(turn: Turn, letter: Letter, wanted: Join[Any], request: Encoded) 
                 **objects.meters.carrier("spot", request[0] or "join"),
             }
 
+            refused: list[str] = []
+
             async def knock(spot_id: str, create: bool) -> Admission | None:
                 key = key_of(SPOT, spot_id)
                 activate = wanted.spot_type if create else None
-                sent = Letter(ADMIT, key, *request, activate, dict(args), None, deadline)
+                given = {**args, "refused": list(refused)}
+                sent = Letter(ADMIT, key, *request, activate, given, None, deadline)
                 head, body = await objects.router.ask(sent)
                 answer = orjson.loads(head)
                 if answer and "refused" in answer:  # A new room must go to another node.
-                    args["refused"] = [*args.get("refused", ()), answer["refused"]]
+                    refused.append(answer["refused"])
                     return None
                 return answer and Admission(answer["seat"], answer["content"].encode(), body)
 
             if wanted.spot_type:
                 args |= {"pool": wanted.key, "pool_type": wanted.spot_type}
                 pool = Pool(actor.blueprint.mesh, wanted.spot_type, wanted.key)
-                admission = await objects.pools.seat(pool, knock, deadline)
+                admission = await objects.pools.seat(pool, knock, refused, deadline)
             else:
                 admission = await knock(wanted.spot_id, False)
         assert admission is not None

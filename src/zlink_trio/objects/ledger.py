@@ -10,7 +10,6 @@ state that they could change rolls back. Any other write is repeated.
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -46,13 +45,11 @@ class Ledger:
         "cells",
         "images",
         "sending",
-        "watched",
     )
 
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
         self.cells: dict[Cell, None] = {}
-        self.watched: dict[Cell, None] = {}  # Not durable, with strays that follow each change.
         self._open: list[Output] = []  # Produced since the running turn's last commit point.
         self._sealed: list[Output] = []
         self._dirty: dict[Cell, bytes] = {}
@@ -73,9 +70,6 @@ class Ledger:
         """Take the images, with ``last`` to follow. If one cannot be saved, raise, unchanged."""
         if self._spoiled is not None:
             raise self._spoiled.copy()
-        for cell in self.watched:
-            with contextlib.suppress(FrameworkError):
-                cell.capture()
         changed = []
         for cell in self.cells:
             image = cell.capture()
@@ -86,7 +80,7 @@ class Ledger:
                 changed.append((cell, image))
         for cell, image in changed:
             cell.image = self._dirty[cell] = image
-        # Even a turn that changed nothing may rest on what is yet to be saved, but a tick recurs.
+        # Even a turn that changed nothing may rest on what is yet to be saved, bar a tick.
         if not told and (changed or not recurs):
             self._sealed_untold = True
         if self._open:
@@ -106,7 +100,6 @@ class Ledger:
 
     def forget(self, cell: Cell, *, lost: bool = False) -> None:
         """Stop committing ``cell``. If it is ``lost``, so is the turn that may have changed it."""
-        self.watched.pop(cell, None)
         if cell in self.cells:
             del self.cells[cell]
             if lost and self._turns.current is not None:
@@ -120,7 +113,6 @@ class Ledger:
         dropped, self._sealed, self._open = self._sealed + self._open, [], []
         self._dirty.clear()
         self.cells.clear()
-        self.watched.clear()
         self.images = {}  # Its room's members may commit newer ones from here on.
         _refuse(dropped, _lost())
 
@@ -136,7 +128,7 @@ class Ledger:
     @property
     def can_be_undone(self) -> bool:
         running = self._turns.current
-        if running is not None and not (running.has_caller or running.recurs):
+        if running is not None and not running.has_caller:
             return False
         if self._writing_untold or self._sealed_untold:
             return False
@@ -198,7 +190,7 @@ class Ledger:
         outputs, self._sealed, self._sealed_untold = self._sealed, [], False
         for action, arguments, _ in outputs:
             action(*arguments)
-        needed = self.cells or self.watched or self._sealed or self._spoiled or self._turns.closed
+        needed = self.cells or self._sealed or self._spoiled or self._turns.closed
         if not needed and self._writing is None:
             self._turns.ledger = None
 

@@ -15,6 +15,7 @@ from zlink_trio.contracts.messages import UNDECLARED, reply_type
 from zlink_trio.objects.base import Join
 from zlink_trio.objects.calls import Caller
 from zlink_trio.objects.letters import CLOSE, CREATE, DELETE, FIND, JOIN, Letter
+from zlink_trio.objects.pools import stored_listing
 from zlink_trio.objects.records import ACTOR, SPOT, ObjectRecord, checked_name, key_of
 from zlink_trio.objects.refs import ActorRef, Creation, Ref, SpotRef
 
@@ -55,7 +56,10 @@ class _Manager(Caller, Generic[Ref]):
         objects = self._objects
         deadline = self._deadline(timeout)
         while isinstance(found := await self._reach(DELETE, key, deadline), ObjectRecord):
-            listing = await objects.pools.stored_listing(key, found.type)
+            _, image = await objects.claims.read_with_image(key)
+            listing = [
+                put.key for put in stored_listing(key, found.type, image.value if image else b"")
+            ]
             if key not in objects.cells and await objects.claims.erase_unowned(key, found, listing):
                 return True
         return found is not None

@@ -14,8 +14,6 @@ from collections.abc import AsyncIterator, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
-import trio
-
 from zlink_trio.contracts import (
     FrameworkError,
     Unavailable,
@@ -144,13 +142,8 @@ class Moves:
 
     async def _has_arrived(self, cell: Cell, stay: str) -> bool:
         """Whether the object is lost to us because the target took it."""
-        while True:
-            try:
-                record = await self._objects.claims.read(cell.key)
-            except Unavailable:
-                await trio.sleep(0.1)
-            else:
-                return record is not None and record.claim == stay
+        record = await self._objects.claims.read_for_certain(cell.key)
+        return record is not None and record.claim == stay
 
     def _depart(self, cells: Sequence[Cell], entries: list[dict[str, Any]], target: Link) -> None:
         objects = self._objects

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Final
 
 import attrs
@@ -57,7 +56,9 @@ class Placement:
         self.counts = {(mesh, space): 0 for mesh in capacities for space in (SPOT, ACTOR)}
         self.willing = OPEN
         self.closed_for_good = False
-        self._revivals: dict[str, int] | None = None  # By key: how many revivals led to it.
+        # While a stop has time to park it again, an object that its turns call may start here.
+        self.revives_until = -math.inf
+        self._revivals: dict[str, int] = {}  # By key: how many revivals led to it.
         objects.links.on_loss.append(lambda link: self._seen_types.update(_types(link)))
         objects.lifecycle.watch(self._host_changed)
 
@@ -69,25 +70,20 @@ class Placement:
         self.willing = willing
         self.announce()
 
-    @contextlib.contextmanager
-    def last_resort(self) -> Iterator[None]:
-        """While the stop still parks, an object that its turns call may start here once more."""
-        self._revivals = {}
-        try:
-            yield
-        finally:
-            self._revivals = None
+    @property
+    def _revives(self) -> bool:
+        return self._objects.alarms.now() < self.revives_until
 
     def parting(self, cell: Cell) -> tuple[str, int]:
         """What marks a letter that a turn of ``cell`` writes during the stop."""
-        return self._objects.host_id, (self._revivals or {}).get(cell.key, 0)
+        return self._objects.host_id, self._revivals.get(cell.key, 0)
 
     def revive(self, letter: Letter, object_type: str) -> Link | None:
         """This node, if it is the last resort for the letter's object."""
         objects = self._objects
         host_id, depth = letter.args.get("parting", (None, 0))
         blueprint = self.blueprint_for(letter.key, object_type)
-        if self._revivals is None or host_id != objects.host_id or depth >= _MAX_REVIVALS:
+        if not self._revives or host_id != objects.host_id or depth >= _MAX_REVIVALS:
             return None
         if blueprint is None or (blueprint.namespace is ACTOR and not self._has_entry(blueprint)):
             return None
@@ -101,7 +97,7 @@ class Placement:
         return self._objects.blueprints.get(_type_key(key, object_type))
 
     def admits(self, letter: Letter) -> bool:
-        revived = self._revivals is not None and letter.args.get("revive") == self._objects.host_id
+        revived = self._revives and letter.args.get("revive") == self._objects.host_id
         return self.willing != CLOSED or revived
 
     def announce(self) -> None:

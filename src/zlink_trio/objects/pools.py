@@ -8,8 +8,8 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import uuid
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Final, TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TYPE_CHECKING, Final, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 import orjson
@@ -28,7 +28,7 @@ from zlink_trio.objects.records import (
     FORMAT,
     SEATS_PREFIX,
     SPOT,
-    STATE_PREFIX,
+    ObjectRecord,
     checked_name,
     split_image,
 )
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from zlink_trio.objects.spot_cell import SpotCell
 
 T = TypeVar("T")
+Knock: TypeAlias = Callable[[str, bool], Awaitable[T | None]]
 
 _VALUE: Final = orjson.dumps({"format": FORMAT})
 _COMING: Final = orjson.dumps({"format": FORMAT, "coming": True})
@@ -61,10 +62,27 @@ class _Line:
     lock: trio.StrictFIFOLock = attrs.Factory(trio.StrictFIFOLock)
     joiners: int = 0
     current: str | None = None
+    unreachable: set[str] = attrs.Factory(set)  # Hosts, each of whose rooms would cost a wait.
+
+
+class _Candidate(NamedTuple):
+    spot_id: str
+    listing: Record | None = None
+    host: str | None = None
+    made: bool = False
 
 
 def _name(spot_type: str, key: str) -> str:
     return SEATS_PREFIX + hashlib.sha256(orjson.dumps((spot_type, key))).hexdigest()[:32]
+
+
+def stored_listing(key: str, spot_type: str, image: bytes, *, open_only: bool = False) -> list[Put]:
+    """The listing, if any, that goes with the stored ``image`` of a Spot."""
+    with contextlib.suppress(DataLost):
+        header, _ = split_image(key, image)
+        if isinstance(pool := header.get("pool"), str) and not (open_only and header.get("locked")):
+            return [Put(f"{_name(spot_type, pool)}/{key.removeprefix(SPOT)}", _VALUE)]
+    return []
 
 
 class Pools:
@@ -74,10 +92,11 @@ class Pools:
         self._lines: dict[Pool, _Line] = {}
         self._updating: dict[SpotCell, trio.Event] = {}
 
-    async def seat(
-        self, pool: Pool, knock: Callable[[str, bool], Awaitable[T | None]], deadline: float
-    ) -> T:
-        """Call ``knock(spot_id, create)`` until it does not answer ``None``."""
+    async def seat(self, pool: Pool, knock: Knock[T], refused: list[str], deadline: float) -> T:
+        """Call ``knock(spot_id, create)`` until it does not answer ``None``.
+
+        It adds to ``refused`` the nodes that cannot take the actor at all.
+        """
         if pool.key:
             checked_name("matchmaking key", pool.key)
         line = self._lines.setdefault(pool, _Line())
@@ -88,7 +107,7 @@ class Pools:
             if waiting.cancelled_caught:
                 raise DeadlineExceeded("too many joins wait for a seat")
             try:
-                return await self._search(pool, line, knock)
+                return await self._search(pool, line, knock, refused)
             finally:
                 line.lock.release()
         finally:
@@ -96,66 +115,70 @@ class Pools:
             if not line.joiners:
                 del self._lines[pool]
 
-    async def _search(
-        self, pool: Pool, line: _Line, knock: Callable[[str, bool], Awaitable[T | None]]
-    ) -> T:
+    async def _search(self, pool: Pool, line: _Line, knock: Knock[T], refused: list[str]) -> T:
+        async with contextlib.aclosing(self._candidates(pool, line, refused)) as candidates:
+            while True:
+                spot_id, listing, host, made = await anext(candidates)
+                # A Spot that closed or died may still be listed. Its id never goes to a new one.
+                create = listing is not None and listing.value == _COMING
+                try:
+                    if (answer := await knock(spot_id, create)) is not None:
+                        line.current = spot_id
+                        return answer
+                except FrameworkError as error:
+                    gone = isinstance(error, NotFound) and not (create or error.may_have_run)
+                    stale = gone or isinstance(error, TypeMismatch)
+                    if listing and (stale or (made and not error.may_have_run)):
+                        with contextlib.suppress(FrameworkError):
+                            expect = {listing.key: listing.version}
+                            await self._store.commit(expect, deletes=[listing.key])
+                    passing = error.is_retriable and not isinstance(error, DeadlineExceeded)
+                    if made or not (passing or stale or isinstance(error, DataLost)):
+                        raise
+                    if host is not None and isinstance(error, Unavailable):
+                        line.unreachable.add(host)
+
+    async def _candidates(
+        self, pool: Pool, line: _Line, refused: list[str]
+    ) -> AsyncGenerator[_Candidate, None]:
+        """The last Spot that had a seat, then the listed ones, then a new one, and so on."""
         name = _name(pool.spot_type, pool.key)
-        tried: set[str] = set()
-        unreachable: set[str] = set()  # Hosts. Each of their other rooms would cost the same wait.
-        while True:
-            spot_id, line.current = line.current, None
-            listing, host, made = None, None, False
-            if spot_id is None:
-                listing, host, made = await self._candidate(name, pool.mesh, tried, unreachable)
-                spot_id = listing.key[len(name) + 1 :]
-            tried.add(spot_id)
-            # A Spot that closed or died may still be listed. Its id is never given to a new one.
-            create = listing is not None and listing.value == _COMING
-            try:
-                if (answer := await knock(spot_id, create)) is not None:
-                    line.current = spot_id
-                    return answer
-            except FrameworkError as error:
-                gone = isinstance(error, NotFound) and not (create or error.may_have_run)
-                stale = gone or isinstance(error, TypeMismatch)
-                if listing and (stale or (made and not error.may_have_run)):
-                    with contextlib.suppress(FrameworkError):
-                        expect = {listing.key: listing.version}
-                        await self._store.commit(expect, deletes=[listing.key])
-                passing = error.is_retriable and not isinstance(error, DeadlineExceeded)
-                if made or not (passing or stale or isinstance(error, DataLost)):
-                    raise
-                if host is not None and isinstance(error, Unavailable) and not self._reaches(host):
-                    unreachable.add(host)
-
-    def _reaches(self, host_id: str) -> bool:
-        links = self._objects.links.remote()
-        return host_id == self._objects.host_id or any(
-            link.open and link.peer.host_id == host_id for link in links
-        )
-
-    async def _candidate(
-        self, name: str, mesh: str, tried: set[str], unreachable: set[str]
-    ) -> tuple[Record, str | None, bool]:
-        """The listing and host of a Spot not yet tried, or of a new one, and whether it is new."""
+        seen: set[str] = set()
+        if (current := line.current) is not None:
+            line.current = None
+            seen.add(current)
+            yield _Candidate(current)
         while True:
             (gate,) = await self._store.read([name])
             async with contextlib.aclosing(pages(self._store, f"{name}/", _PAGE)) as listed:
                 async for page in listed:
-                    fresh = {
-                        SPOT + i: r for r in page if (i := r.key[len(name) + 1 :]) not in tried
-                    }
+                    listings = {listing.key[len(name) + 1 :]: listing for listing in page}
+                    fresh = [SPOT + spot_id for spot_id in listings if spot_id not in seen]
+                    seen.update(listings)
                     for key, record in (await self._objects.claims.read_many(fresh)).items():
-                        if record is None:
-                            return fresh[key], None, False
-                        if record.mesh == mesh and record.host not in unreachable:
-                            return fresh[key], record.host, False
+                        if record is None or self._is_worth_a_knock(record, pool, line, refused):
+                            spot_id = key.removeprefix(SPOT)
+                            yield _Candidate(
+                                spot_id, listings[spot_id], record.host if record else None
+                            )
             # Of the hosts that find every room full at once, only one gets through the gate.
-            key = f"{name}/{uuid.uuid4()}"
+            spot_id = str(uuid.uuid4())
+            key = f"{name}/{spot_id}"
             # The listing expires unless the Spot comes about and writes its own.
             puts = [Put(name, _VALUE, _GATE_SECONDS), Put(key, _COMING, _GATE_SECONDS)]
             if version := await self._store.commit({name: gate.version if gate else ABSENT}, puts):
-                return Record(key, _COMING, version), None, True
+                seen.add(spot_id)
+                yield _Candidate(spot_id, Record(key, _COMING, version), made=True)
+
+    def _is_worth_a_knock(
+        self, record: ObjectRecord, pool: Pool, line: _Line, refused: list[str]
+    ) -> bool:
+        if record.mesh != pool.mesh or record.node in refused:
+            return False
+        if record.host not in line.unreachable:
+            return True
+        link = self._objects.links.find(record.mesh, record.node)
+        return link is not None and link.open
 
     def update(self, spot: SpotCell) -> None:
         """List or unlist the Spot, in the background, if its seats or its lock call for it."""
@@ -163,14 +186,6 @@ class Pools:
             self._updating[spot] = trio.Event()
             key = f"{_name(spot.blueprint.type, spot.pool)}/{spot.id}"
             self._objects.spawn(self._write, spot, key)
-
-    async def stored_listing(self, key: str, spot_type: str) -> list[str]:
-        """The key, if any, that may list a Spot that is only stored."""
-        (image,) = await self._store.read([STATE_PREFIX + key])
-        with contextlib.suppress(DataLost):
-            if image and isinstance(pool := split_image(key, image.value)[0].get("pool"), str):
-                return [f"{_name(spot_type, pool)}/{key.removeprefix(SPOT)}"]
-        return []
 
     async def withdraw(self, spot: SpotCell) -> None:
         """Unlist a Spot that is closing, and wait for that."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from zlink_trio.contracts import FrameworkError
+from zlink_trio.contracts import FrameworkError, Unavailable
 from zlink_trio.locations.store import ABSENT
 from zlink_trio.objects import membership
 from zlink_trio.objects.edge import Unbound
@@ -107,11 +107,19 @@ async def abandon(cell: Cell, image: bytes | None, ttl: float | None = None) -> 
     await clear_away(cell)
 
 
-async def finish(cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
-    """Give the object up, leaving ``image`` in the store, and end its stay."""
-    if not cell.gone:
-        await _release_patiently(cell, image, ttl)
+async def finish(cell: Cell, image: bytes | None, ttl: float | None = None) -> bool:
+    """Give the object up, leaving ``image`` in the store. False if it was no longer ours."""
+    released = not cell.gone and await _release_patiently(cell, image, ttl)
     await clear_away(cell)
+    return released
+
+
+async def erase(cell: Cell) -> None:
+    """Leave nothing of the object. Raises ``Unavailable`` if another node has kept it alive."""
+    if not await finish(cell, None):
+        record = await cell.objects.claims.read_for_certain(cell.key)
+        if record is not None and record.generation == cell.generation:
+            raise Unavailable(f"another node has taken {label(cell.key)} over", may_have_run=True)
 
 
 async def clear_away(cell: Cell) -> None:
@@ -120,15 +128,15 @@ async def clear_away(cell: Cell) -> None:
     await dispose(cell)
 
 
-async def _release_patiently(cell: Cell, image: bytes | None, ttl: float | None = None) -> None:
+async def _release_patiently(cell: Cell, image: bytes | None, ttl: float | None = None) -> bool:
     cell.owned = False
     complained = False
     while cell.token != ABSENT or image is not None:
         try:
-            await cell.objects.claims.release(cell, image, ttl)
-            return
+            return await cell.objects.claims.release(cell, image, ttl)
         except FrameworkError as error:
             if not complained:
                 complained = True
                 log.warning("%s waits for the store to let it go: %s", label(cell.key), error)
         await trio.sleep(_RETRY_SECONDS)
+    return True

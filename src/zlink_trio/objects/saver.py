@@ -42,15 +42,13 @@ class Saver:
             self._gathering = None
         for ledger in ledgers:
             ledger.begin_write()
-        error = await self._try(ledgers)
-        if error is None:
+        if (error := await self._try(ledgers)) is None:
             await self._release(ledgers)
             return
         _fail(ledgers, [ledger for ledger in ledgers if _is_given_up(ledger, error)], error)
         if ledgers:
             log.warning("a durable write failed, and is repeated: %s", error)
-        for ledger in ledgers:  # Each alone, since the store may refuse only one of them.
-            self._objects.spawn(self._insist, ledger)
+            await self._insist(ledgers)
 
     async def _release(self, ledgers: list[Ledger]) -> None:
         for ledger in ledgers:
@@ -76,25 +74,28 @@ class Saver:
             self._objects.fence.drop(lost)
         return None
 
-    async def _insist(self, ledger: Ledger) -> None:
-        """Repeat a write that cannot be undone: through an outage, or else for one lease.
+    async def _insist(self, ledgers: list[Ledger]) -> None:
+        """Repeat writes that cannot be undone: through an outage, or else for one lease.
 
-        In an outage the host freezes, so that no more turns pile up behind it.
+        In an outage the host freezes, so that no more turns pile up behind them.
         """
         fence, lease = self._objects.fence, self._objects.locations.lease
         give_up_at, pause = trio.current_time() + lease.seconds, _FIRST_PAUSE
-        while True:
+        renewed_until = lease.held_until
+        while ledgers:
             await trio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
             if not fence.is_open:
                 await fence.wait_open()
                 give_up_at = trio.current_time() + lease.seconds
-            if (error := await self._try(kept := [ledger])) is None:
-                await self._release(kept)
+            store_works = lease.held_until > renewed_until
+            if (error := await self._try(ledgers)) is None:
+                await self._release(ledgers)
                 return
-            if _is_given_up(ledger, error) or (fence.is_open and trio.current_time() >= give_up_at):
-                _fail(kept, list(kept), error)
-                return
+            late = fence.is_open and trio.current_time() >= give_up_at
+            _fail(ledgers, [each for each in ledgers if late or _is_given_up(each, error)], error)
+            while store_works and len(ledgers) > 1:  # It may refuse only one of them.
+                self._objects.spawn(self._insist, [ledgers.pop()])
 
 
 def _is_given_up(ledger: Ledger, error: FrameworkError) -> bool:

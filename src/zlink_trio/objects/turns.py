@@ -268,9 +268,7 @@ class Turn(Origin):
         if ledger is None and here and objects.alarms.now() < objects.fence.open_until:
             reply_to.reply(head, body)
         elif ledger is not None and here and self.holding and not turns.closed:
-            ledger.settle(
-                (reply_to.reply, (head, body), reply_to.fail), self.has_caller, self.recurs
-            )
+            ledger.settle((reply_to.reply, (head, body), reply_to.fail), self.has_caller)
         else:
             self.emit(reply_to.reply, (head, body), reply_to.fail, settled=True)
 

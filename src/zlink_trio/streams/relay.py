@@ -48,6 +48,7 @@ class Relay:
             await self._bind_done.wait()
         # A client that has left must not take the actor from the session that followed it.
         if not client.ending:
+            replace = replace and not client.outbox.connection.hung_up
             self._bind_done, self._awaited = trio.Event(), actor.id
             try:
                 binding = await client.node.gateway.bind(client, actor, replace=replace)
