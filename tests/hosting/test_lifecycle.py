@@ -397,3 +397,13 @@ def test_the_first_reason_stands_unless_it_hides_a_loss(first, second, stands):
     lifecycle.mark_forced(zl.ForceReason(first))
     lifecycle.mark_forced(zl.ForceReason(second))
     assert lifecycle.result.reason == stands
+
+
+async def test_a_check_named_like_a_built_in_one_hides_neither(autojump_clock):
+    app = make_app(lambda options: None)
+    app.health().add_check("runtime", lambda: False)
+    async with app.running():
+        assert app.health().report().readiness == "unhealthy"
+        app.health().set("runtime", zl.HealthStatus.HEALTHY)
+        assert app.health().report().readiness == "healthy"
+    assert app.health().report().readiness == "unhealthy"

@@ -45,6 +45,7 @@ class Health:
 
     def __init__(self) -> None:
         self._checks: dict[str, tuple[Probe, bool, bool]] = {}
+        self._built_in: dict[str, tuple[Probe, bool, bool]] = {}
 
     def add_check(
         self, name: str, probe: Probe, *, readiness: bool = True, liveness: bool = True
@@ -56,6 +57,10 @@ class Health:
             )
         self._checks[name] = (probe, readiness, liveness)
         return self
+
+    def _add_built_in(self, name: str, probe: Probe) -> None:
+        """Kept apart, so that an application's check of the same name hides neither."""
+        self._built_in[name] = (probe, True, False)
 
     def set(
         self,
@@ -74,7 +79,10 @@ class Health:
     def report(self) -> HealthReport:
         checks = tuple(
             HealthCheck(name, *_ask(name, probe), readiness, liveness)
-            for name, (probe, readiness, liveness) in self._checks.items()
+            for name, (probe, readiness, liveness) in (
+                *self._checks.items(),
+                *self._built_in.items(),
+            )
         )
         return HealthReport(
             _worst(checks),

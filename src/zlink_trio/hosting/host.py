@@ -58,7 +58,7 @@ class Host:
             watchdog = Watchdog(options.blocked_loop_threshold, telemetry)
             self.tree.add(Stage.RESOURCES, "watchdog", watchdog)
         telemetry.gauge("host.workers.jobs", "{job}", lambda: self.pool.jobs)
-        health.add_check("runtime", self._readiness, liveness=False)
+        health._add_built_in("runtime", self._readiness)
 
     def provide(self, service: type[T] | Any, instance: T) -> T:
         """Make ``instance`` injectable. Returns the application's own instance if it has one."""

@@ -37,4 +37,4 @@ class HttpOptions(HostOptions):
         server = HttpServer(host, http, self._upgrades)
         host.prepare(server.prepare)
         host.tree.add(Stage.EDGE, "http", server)
-        host.health.add_check("http", server.health, liveness=False)
+        host.health._add_built_in("http", server.health)

@@ -53,7 +53,7 @@ class Reporter:
 
     def install(self) -> None:
         telemetry, renew = self._telemetry, "location.owner_lease.renew"
-        self._host.health.add_check("location_store", self._health, liveness=False)
+        self._host.health._add_built_in("location_store", self._health)
         self._feed = telemetry.feed("location", "store", self._snapshot)
         self._failures = telemetry.counter(f"{renew}.failures", "{failure}", scope_kind="host")
         self._lateness = telemetry.histogram(f"{renew}.lateness", scope_kind="host")

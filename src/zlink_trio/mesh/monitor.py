@@ -78,7 +78,7 @@ class Monitor:
                 channel_name=channel.channel,
             )
         host.lifecycle.watch(lambda state: self._changed())
-        host.health.add_check(f"{family}:{self._name}", self._health, liveness=False)
+        host.health._add_built_in(f"{family}:{self._name}", self._health)
 
     def feed(
         self, kind: str, source: str, build: Callable[..., Status], details: Callable[[], Any]

@@ -105,7 +105,7 @@ class Claims:
     async def release(self, cell: Cell, image: bytes | None, ttl: float | None = None) -> bool:
         """Give an object up, leaving ``image`` to resume from, or nothing at all.
 
-        False means that it was no longer ours. It raises only if the store surely did not take the batch.
+        False means that it was no longer ours. It raises only if the batch surely was not applied.
         """
 
         def batch() -> _Batch:

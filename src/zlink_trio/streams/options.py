@@ -91,5 +91,5 @@ class StreamOptions(HttpOptions, ObjectOptions):
             self._add_upgrade(name, node.upgrade)
             host.prepare(node.prepare)
             host.tree.add(Stage.EDGE, builder._where, node)
-            host.health.add_check(f"stream:{name}", node.health, liveness=False)
+            host.health._add_built_in(f"stream:{name}", node.health)
         host.provide(StreamRuntime, StreamRuntime(nodes))
