@@ -5,6 +5,7 @@ The ``async`` ones give a check that talks to real hosts in memory, on a clock t
 
 import contextlib
 import itertools
+import json
 import logging
 import re
 from math import inf
@@ -283,6 +284,17 @@ _CHUNKED = request("POST /r/a", "Transfer-Encoding: chunked")
 _CALL = b'["near","Echo","application/json",0]'
 _LETTER = b'[1,"spot/page/a","Visit","application/json","page",{"type":"page","new":true},"s",true]'
 
+
+def _letter(verb, stay, place=False):
+    args = {"type": "page", "new": True}
+    head = [verb, "spot/page/loop", "Visit", "application/json", "page", args, stay, place]
+    return _frame(64, json.dumps(head).encode(), b'{"page":"a"}')
+
+
+# Each of two stays is left with a forwarder that points to the other.
+_LOOP = [_letter(1, "s", True), _letter(1, "t"), _letter(9, "s")]
+_LOOP += [_letter(1, "t", True), _letter(1, "s"), _letter(9, "t"), _letter(1, "s")]
+
 SEEDS = {
     frames: _GAME,
     websocket_frames: [*_WEBSOCKET, _masked(bytes(500))],
@@ -308,6 +320,7 @@ SEEDS = {
         b"\0" + _frame(mesh_wire.CREDIT, b'["objects",1,1]') + _frame(mesh_wire.BYE, b'["a","b"]'),
         b"\0" + _frame(mesh_wire.ERROR, b'[1,true,"a","b"]'),
         b"\0" + _frame(64, _LETTER, b'{"page":"a"}'),
+        b"\0" + CUT.join(_LOOP),
         *(b"\0" + _frame(op, b'["spot/page/a","s"]') for op in range(65, 79)),
     ],
 }

@@ -117,8 +117,7 @@ class Router:
 
     def missed(self, letter: Letter, stay: str, place: bool) -> None:
         """A letter came for a stay that is not here: begin it, or pass the letter on."""
-        is_new = place and self._forwarders.get((letter.key, stay)) is None  # Or paths could loop.
-        if not (is_new and activation.begin(self._objects, letter, stay)):
+        if not (place and activation.begin(self._objects, letter, stay)):
             self._forward(self._forwarder(letter.key, stay), stay, (letter,))
 
     def hand_over(
@@ -144,7 +143,11 @@ class Router:
                 senders[letter.sender] = None
             if letter.reply_to is not None and type(letter.reply_to) is not _Relay:
                 letter.reply_to = _Relay(self, letter.reply_to)
+            if forwarder.passing is letter:  # A loop: some peer has used one stay's name twice.
+                forwarder.point(None)
+            forwarder.passing = letter
             forwarder.send(letter)
+            forwarder.passing = None
         # Only now, so that the FLUSH which the notice sets off comes after all of them.
         for sender in senders:
             sender.tell(Op.STALE, (forwarder.key, stay))

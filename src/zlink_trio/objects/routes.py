@@ -54,6 +54,7 @@ class Route:
         "key",
         "link",
         "objects",
+        "passing",
         "paused",
         "stay",
     )
@@ -66,6 +67,7 @@ class Route:
         self.held: deque[Held] | None = None
         self.paused: trio.Event | None = None  # The object's mailbox is full of one-way messages.
         self.forwarded = False  # It carries letters that were accepted for an ended stay.
+        self.passing: Letter | None = None  # The one that it is forwarding just now.
         # Its letters may wait at this stay under the name of the node that passed them on.
         self.followed = False
         self._flush: Waiter | None = None
