@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # One queue gives way after a slice, and all of them give the loop back after a pass.
 _SLICE_SECONDS: Final = 0.0005
+_DURABLE_SLICE_SECONDS: Final = 0.001  # Each slice costs a write.
 _SLICE_JOBS: Final = 256
 _PASS_SECONDS: Final = 0.01
 _RESTING_PASSES: Final = 2
@@ -36,6 +37,8 @@ class Scheduler:
         self._objects = objects
         self._ready: deque[Turns] = deque()
         self._resting: list[Turns] = []
+        self._shares: dict[Turns, float] = {}
+        self._served = 0.0  # Seconds spent in turns.
         self._frozen: list[Turns] = []
         self._idle: list[trio.lowlevel.Task] = []
         self._coming = 0  # Runners that will look at the ready queues in the next loop pass.
@@ -99,7 +102,8 @@ class Scheduler:
                 if (ready or self._resting) and not self._coming:
                     self._call_runner()
                 self._inside_turn = True
-                time = await self._serve(turns, time, context)
+                began, time = time, await self._serve(turns, time, context)
+                self._served += time - began
                 self._inside_turn = False
             if ready and not self._coming:
                 self._call_runner()
@@ -111,17 +115,26 @@ class Scheduler:
             await trio.lowlevel.wait_task_rescheduled(stop_idling)
 
     async def _rest(self) -> None:
-        """Queues that used up their slice sit out the passes that a quiet one's answer takes."""
+        """Queues that used up their slice sit out the passes that a quiet one's answer takes.
+
+        They then get as long as the loop's other work took. If that was a large room's broadcast
+        going out, the next ones share one write to each client.
+        """
         resting, self._resting = self._resting, []
+        now = self._objects.alarms.now
+        began, served = now(), self._served
         for _ in range(_RESTING_PASSES):
             await trio.lowlevel.checkpoint()
+        share = min(now() - began - (self._served - served), _PASS_SECONDS) / len(resting)
         for turns in resting:
+            self._shares[turns] = share
             self.wake(turns)
 
     async def _serve(self, turns: Turns, time: float, context: Context) -> float:
         """Run the jobs of one queue for a slice of time. Gives the time afterwards."""
         now, fence = self._objects.alarms.now, self._objects.fence
-        slice_end = time + _SLICE_SECONDS
+        usual = _SLICE_SECONDS if turns.ledger is None else _DURABLE_SLICE_SECONDS
+        slice_end = time + max(usual, self._shares.pop(turns, 0.0))
         for _ in range(_SLICE_JOBS):
             if time >= fence.open_until:
                 fence.frozen = True
