@@ -132,7 +132,7 @@ async def idle(app: zl.App) -> None:
     await activate(app, 200, "warm")
     before = rss(os.getpid())
     await activate(app, args.objects)
-    await trio.sleep(0.5)
+    await trio.sleep(11)  # Until the timeouts of those calls have been swept.
     cpu = time.process_time()
     await trio.sleep(3)
     percent = 100 * (time.process_time() - cpu) / 3
