@@ -343,3 +343,18 @@ async def test_the_slow_login_of_a_client_that_has_left_replaces_nobody():
         go_on.set()
         await until(lambda: results)
         assert await ada.call("Echo", EMPTY) == {"text": "ada: "}
+
+
+@pytest.mark.parametrize("kind", ["tcp", "ws"])
+async def test_packets_behind_a_pause_are_handled_though_the_client_has_left(kind):
+    async with playing(None, heartbeat_interval=0.02) as edge:
+        ada = await player(edge, "ada", None, kind)
+        relay = edge.journal.context._client.relay
+        steps = [packet("Step", {"number": number}) for number in range(500)]
+        await ada.write(b"".join([packet("Hold", EMPTY), *steps]))
+        await until(lambda: relay.outstanding == 64)
+        await ada.aclose()
+        await trio.sleep(0.2)  # Several pings find it gone.
+        edge.journal.gate.set()
+        await until(lambda: edge.sessions == 0)
+        assert await (await player(edge, "ada")).call("Steps", EMPTY) == list(range(500))

@@ -43,6 +43,7 @@ class Connection:
         "backlogs",
         "closing",
         "error",
+        "keeps_input",
         "linger",
         "on_drained",
         "peer",
@@ -67,6 +68,7 @@ class Connection:
         self.closing = False  # Writes are dropped and ``receive`` gives nothing.
         self.error: OSError | None = None
         self.linger = True
+        self.keeps_input = False  # A write that finds the peer gone leaves its last bytes readable.
         self.stall_timeout = 30.0  # A peer that takes nothing for this long is cut off.
         self.on_drained: Callable[[], None] | None = None  # Called when ``stalled`` ends.
         self.backlogs: Backlogs | None = None  # Change it only while not ``stalled``.
@@ -290,7 +292,8 @@ class Connection:
         except BlockingIOError:
             sent = 0
         except OSError as error:
-            self.abort(error)
+            if not (self.keeps_input and isinstance(error, ConnectionError)):
+                self.abort(error)
             return
         if sent < len(data):
             self._backlog = memoryview(data)[sent:]

@@ -150,11 +150,13 @@ class Reader:
 
     async def _wait_for_actors(self) -> None:
         client = self._client
+        client.outbox.connection.keeps_input = True  # It may leave, having sent more.
         while client.relay.outstanding and client.relay.is_full() and client.close_reason is None:
             await client.pause()
 
     async def _hand_to_session(self, frame: wire.Frame) -> None:
         outbox = self._client.outbox
+        outbox.connection.keeps_input = False  # A handler may wait for ever.
         if frame.kind == REQUEST and outbox.is_well_behind():
             await outbox.connection.drained()  # Its own requests must not get a client closed.
         await self._client.dispatch(frame)
