@@ -116,6 +116,22 @@ async def test_no_event_is_heard_twice_across_a_park(autojump_clock, slow_link):
         assert (notes, notes[-1]) == (sorted(set(notes)), 199)
 
 
+async def test_an_ousted_owner_passes_on_none_of_its_events(autojump_clock):
+    async with game(publisher, member(room={"durable": True})) as world:
+        await world.room()
+        await world.cluster.add_node(member(room={"durable": True}))
+        world.nodes[1].store.cut()
+        await trio.sleep(40)
+        await world.spots.request("r", Notes())
+        await publish(world, 1)  # The frozen owner keeps it, and the new one hears it.
+        await trio.sleep(1)
+        await world.spot_manager.close(await world.spot_manager.find("r"))
+        await world.spots.request("r", Notes())
+        world.nodes[1].store.heal()
+        await trio.sleep(5)
+        assert await world.spots.request("r", Notes()) == [1]
+
+
 async def test_publishing_needs_the_channel(autojump_clock):
     async with game() as world:
         with pytest.raises(zl.NotFound, match="'news'"):

@@ -12,7 +12,7 @@ from zlink_trio.contracts import FrameworkError
 from zlink_trio.mesh.waiter import ReplyTo, Waiter
 from zlink_trio.net.alarms import Alarm
 from zlink_trio.objects import activation
-from zlink_trio.objects.letters import FLUSH, Letter
+from zlink_trio.objects.letters import EVENT, FLUSH, Letter
 from zlink_trio.objects.links import Link, Op
 from zlink_trio.objects.routes import Route
 
@@ -124,7 +124,8 @@ class Router:
         self, cell: Cell, letters: Iterable[Letter], link: Link | None, stay: str
     ) -> None:
         """The stay of ``cell`` has ended. Its letters follow it to ``link``, or look it up."""
-        letters = list(letters)
+        # Only a move tells the next stay which events have been heard.
+        letters = [letter for letter in letters if link is not None or letter.verb != EVENT]
         if letters or link is not None:
             forwarder = self._forwarder(cell.key, cell.stay)
             forwarder.point(link, stay)
