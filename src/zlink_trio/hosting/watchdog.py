@@ -17,6 +17,7 @@ from types import FrameType, TracebackType
 import trio
 
 from zlink_trio.hosting.telemetry import Telemetry
+from zlink_trio.net.alarms import clock_is_virtual
 
 log = logging.getLogger("zlink.runtime.loop")
 
@@ -39,7 +40,7 @@ class Watchdog(trio.abc.Instrument):
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         task_status.started()
-        if hasattr(trio.lowlevel.current_clock(), "autojump_threshold"):
+        if clock_is_virtual():
             return  # On a virtual clock real time means nothing, and pings would upset its order.
         thread = threading.Thread(target=self._watch, name="zlink watchdog", daemon=True)
         thread.start()

@@ -19,6 +19,11 @@ _SLOTS_PER_SECOND = 100.0  # Slots are floats too, because mixed arithmetic is s
 _RINGS_PER_PASS = 512
 
 
+def clock_is_virtual() -> bool:
+    """Whether trio runs on a ``MockClock``, without importing ``trio.testing``."""
+    return hasattr(trio.lowlevel.current_clock(), "autojump_threshold")
+
+
 class Alarm:
     """Calls ``ring`` once, within 10 ms after ``deadline``. Subclasses say what that does."""
 

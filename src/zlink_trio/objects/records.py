@@ -15,6 +15,7 @@ import trio
 
 from zlink_trio.contracts import DataLost, ProtocolError
 from zlink_trio.locations.store import ABSENT, Put, Record
+from zlink_trio.net.alarms import clock_is_virtual
 
 FORMAT: Final = 1
 
@@ -33,8 +34,7 @@ ACTOR: Final = "actor/"
 
 def wall_time() -> float:
     """Unix time, for what is stored. On a virtual clock it passes as that clock's does."""
-    clock = trio.lowlevel.current_clock()
-    return time.time() + (clock.current_time() if hasattr(clock, "autojump_threshold") else 0)
+    return time.time() + (trio.current_time() if clock_is_virtual() else 0)
 
 
 def key_of(namespace: str, object_id: str) -> str:

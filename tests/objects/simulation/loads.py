@@ -6,6 +6,7 @@ import itertools
 import trio
 
 import zlink_trio as zl
+from tests.deploys.rig import Login
 from tests.objects.simulation import world
 from tests.objects.simulation.stage import require
 
@@ -156,7 +157,7 @@ class Play(Load):
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.listen, client)
                 with stage.may_fail():
-                    await client.request(world.Login(self.name))
+                    await client.request(Login(self.name))
                     while stage.loading:
                         await self.step(client)
                     await trio.sleep(5)

@@ -6,6 +6,7 @@ import random
 import trio
 
 import zlink_trio as zl
+from tests.deploys.rig import Door
 from tests.objects.simulation import world
 from zlink_trio.testing import Fault
 
@@ -39,7 +40,7 @@ class Stage:
 
     def gateway(self, options):
         self.base(options).channel("news").client()
-        options.add_stream_node("edge").listen("tcp://127.0.0.1:0").session(world.Door)
+        options.add_stream_node("edge").listen("tcp://127.0.0.1:0").session(Door)
 
     def host(self, options):
         mesh = self.base(options).add_entry_spot(world.Lobby)

@@ -54,11 +54,6 @@ class Read(zl.Request[Log]):
 
 
 @attrs.frozen
-class Login(zl.Request[None]):
-    name: str
-
-
-@attrs.frozen
 class Enter(zl.Request[None]):
     room: str | None  # None for any match.
 
@@ -221,12 +216,3 @@ class ListeningRoom(Room):
     @zl.subscription("news", "all")
     def hear(self, event: Event) -> None:
         self.state.events.append(event.number)
-
-
-class Door(zl.Session):
-    def __init__(self, actors: zl.ActorManager):
-        self.actors = actors
-
-    @zl.handler
-    async def login(self, request: Login) -> None:
-        await self.context.bind((await self.actors.get_or_create("player", request.name)).ref)
